@@ -1,0 +1,61 @@
+"""The `waypost` command: thin over App and Client."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from waypost._cli import deciding, proving, reporting, running
+from waypost._cli.terminal import INTERRUPTED, REFUSED, say
+from waypost._errors import WaypostError
+
+cli = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"waypost {version('waypost')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Keeps the state that an AI agent cannot keep itself. To see it work, try `waypost demo`."""
+
+
+cli.command()(running.run)
+cli.command("list")(reporting.list_runs)
+cli.command()(reporting.explain)
+cli.command()(deciding.resolve)
+cli.command()(proving.crashtest)
+cli.command()(proving.demo)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        try:
+            cli(prog_name="waypost")
+        finally:
+            sys.stdout.flush()
+    except WaypostError as error:
+        say(str(error))
+        sys.exit(REFUSED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,83 @@
+"""The commands that kill things to make a point."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from waypost import _loading
+from waypost._cli import terminal
+from waypost._cli.terminal import AsJson, Input, Target, say
+from waypost._errors import UsageError
+
+_Unused = Annotated[str | None, typer.Option("--store", hidden=True, help="Ignored: it uses a scratch store.")]
+
+
+def crashtest(
+    target: Target,
+    given: Input = None,
+    reset: Annotated[
+        str | None, typer.Option(metavar="[FILE:]FUNCTION", help="Called before each trial, to reset test doubles.")
+    ] = None,
+    check: Annotated[
+        str | None, typer.Option(metavar="[FILE:]FUNCTION", help="Called after each trial; it raises to fail it.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The longest that one process may take.")] = 120,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before starting.")] = False,
+    _: _Unused = None,
+    as_json: AsJson = False,
+) -> None:
+    """Kill a workflow before and after every commit and effect, and resume it each time.
+
+    It uses a scratch store, but REALLY CALLS your effects, many times. Exits 1 on a repeated effect, a divergence or
+    a failed check.
+    """
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from waypost.testing import _crashtest
+
+    parsed = {} if given is None else terminal.json_from(given, "--input")
+    stdout = terminal.reserve_stdout()
+    file, _name = _loading.split(target)
+    say(_crashtest.WARNING)
+    loaded = _loading.target(target, "memory:")
+    test = _crashtest.CrashTest(
+        loaded.workflow, loaded.arguments(parsed, "--input"), _hook(reset, file), _hook(check, file), timeout
+    )
+    if sys.stdin.isatty() and sys.stderr.isatty() and not yes:
+        typer.confirm("Go on?", abort=True, err=True)
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+        bar = progress.add_task("Killing and resuming", total=None)
+        report = test.run(functools.partial(progress.update, bar))
+    with stdout:
+        if as_json:
+            terminal.print_json(report.to_json(), stdout)
+        else:
+            print(report, file=stdout)
+    raise typer.Exit(0 if report.ok else terminal.FAILED)
+
+
+def _hook(named: str | None, default_file: str) -> Callable[..., Any] | None:
+    if named is None:
+        return None
+    file, name = _loading.split(named, "FUNCTION") if ":" in named else (default_file, named)
+    function: Callable[..., Any] | None = vars(_loading.module_at(file)).get(name)
+    if not callable(function):
+        raise UsageError(f"{file} has no function named {name}.")
+    return function
+
+
+def demo(
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Ask this model, at $OPENAI_BASE_URL with $OPENAI_API_KEY, not a script."),
+    ] = None,
+    _: _Unused = None,
+) -> None:
+    """Kill a refund agent just after the bank has paid, with and without Waypost."""
+    from waypost._demo import story
+
+    story.tell(model)

@@ -1,0 +1,51 @@
+"""The commands that only read."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from waypost._cli.terminal import AsJson, RunId, StoreOption, print_json, say
+from waypost._client import Client
+from waypost._journal.states import Status
+from waypost._values.display import printable
+
+
+def list_runs(
+    status: Annotated[str | None, typer.Option(metavar="S", help=f"One of: {', '.join(Status)}.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="At most this many.")] = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    with Client(store) as client:
+        runs = client.list(status, limit=limit)
+    if as_json:
+        print_json([run.to_json() for run in runs])
+    elif not runs:
+        say(f"There are no {status} runs." if status else "There are no runs.")
+    else:
+        rows = [(r.run, r.workflow, r.status, r.reason or "", r.updated_at[:19].replace("T", " ")) for r in runs]
+        print_table(("RUN", "WORKFLOW", "STATUS", "REASON", "UPDATED (UTC)"), rows)
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = [[printable(cell) for cell in row] for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def explain(
+    run_id: RunId,
+    everything: Annotated[bool, typer.Option("--all", help="List every call, not one screen of them.")] = False,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what finished, what did not, what is in doubt, and what to type next."""
+    with Client(store) as client:
+        explanation = client.explain(run_id)
+    if as_json:
+        print_json(explanation.to_json())
+    else:
+        print(explanation.to_text(everything=everything))

@@ -1,0 +1,80 @@
+"""The commands that drive runs."""
+
+import asyncio
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from waypost import _loading
+from waypost._cli import terminal
+from waypost._cli.terminal import Input, StoreOption, Target, say
+from waypost._errors import RunBlocked, RunStopped, RunWaiting
+from waypost._journal.records import check_id
+from waypost._store import situations
+from waypost._values import blobs, display
+
+_EXIT_CODES: dict[type, int] = {RunWaiting: terminal.WAITING, RunBlocked: terminal.BLOCKED}
+
+
+def run(
+    target: Target,
+    run_id: Annotated[str, typer.Option("--id", metavar="RUN", help="The run's id, which you choose.")],
+    given: Input = None,
+    store: StoreOption = None,
+    _: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+) -> None:
+    """Start a run, resume it, or print its recorded result.
+
+    The result goes to stdout as JSON, and all else to stderr. Exits 0 if the run completed, 1 if it failed or was
+    cancelled, 2 on bad usage or input, 3 if it is waiting and 4 if it is blocked.
+    """
+    check_id(run_id)
+    parsed = {} if given is None else terminal.json_from(given, "--input")
+    stdout = terminal.reserve_stdout()
+    show_log()
+    loaded = _loading.target(target, store)
+    if given is None and loaded.has_run(run_id):
+        arguments = None
+    else:
+        arguments = loaded.arguments(parsed, f"Run {run_id} is new, and --input" if given is None else "--input")
+    signals = catch_signals()
+    try:
+        loaded.run(run_id, arguments)
+    except RunStopped as stopped:
+        say(str(stopped))
+        raise typer.Exit(_EXIT_CODES.get(type(stopped), terminal.FAILED)) from None
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        say(f"Run {run_id} was interrupted. The same command resumes it.")
+        raise typer.Exit(128 + (signals[0] if signals else signal.SIGINT)) from None
+    except SystemExit as leaving:  # its code would be taken for one of ours
+        say(f"Run {run_id} was interrupted, as its code called sys.exit({leaving.code!r}). It can be resumed.")
+        raise typer.Exit(terminal.FAILED) from None
+    opened = loaded.home.engine().store
+    outcome = opened.read(lambda tx: situations.require(tx, opened, run_id)).outcome
+    with stdout:
+        terminal.print_json(display.plain(blobs.unpack(outcome or b"")), stdout)
+
+
+def show_log() -> None:
+    log = logging.getLogger("waypost")
+    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def catch_signals() -> list[int]:
+    """Makes SIGTERM as gentle as Ctrl-C. The list that is returned gets each SIGTERM as it arrives."""
+    received: list[int] = []
+
+    def on_sigterm(number: int, _: object) -> None:
+        received.append(number)
+        signal.raise_signal(signal.SIGINT)
+
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as a shell leaves it for a job in the background
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    return received

@@ -1,0 +1,69 @@
+"""Every exception that Waypost raises or lets users raise."""
+
+from typing import Any
+
+
+class WaypostError(Exception):
+    """The base of all Waypost's errors."""
+
+
+class UsageError(WaypostError, ValueError):
+    """The caller asked for something that Waypost refuses. Nothing was changed."""
+
+
+class UnknownRun(UsageError, LookupError):
+    """The store has no run with this id."""
+
+
+class StoreError(WaypostError):
+    """The store could not be opened, read or written. What it had committed is intact."""
+
+
+class Unstorable(WaypostError, TypeError):
+    """A value would not come back from the store as it went in, or is past a limit."""
+
+
+class Undecodable(WaypostError):
+    """A stored value does not fit the code that is loaded now."""
+
+
+class Rejected(WaypostError):
+    """Raise this from an effect to say that it certainly did not happen."""
+
+
+class Conflict(WaypostError):
+    """An effect with this `once_per` key already stands, with other arguments."""
+
+
+class RunStopped(WaypostError):
+    """A run ended or paused without a result. `reason` is the word that `waypost explain` gives, if any."""
+
+    def __init__(self, message: str, run_id: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Lets the error cross a process pool, which would otherwise call the constructor with the message alone.
+        return type(self), (str(self), self.run_id, self.reason)
+
+
+class RunWaiting(RunStopped):
+    """The run waits for a timer, a message or an approval, and holds no process."""
+
+
+class RunBlocked(RunStopped):
+    """The run cannot go on safely until a person decides something or the cause is gone."""
+
+
+class RunFailed(RunStopped):
+    """An error escaped the workflow."""
+
+    @property
+    def error(self) -> BaseException | None:
+        """The error that escaped, or None if its class no longer exists."""
+        return self.__cause__
+
+
+class RunCancelled(RunStopped):
+    """The run was cancelled."""

@@ -1,0 +1,28 @@
+"""What running a failed run again does to its journal."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from waypost._journal.records import Call
+from waypost._journal.states import State
+
+
+def plan(calls: Sequence[Call], raised: Collection[int], handled: Collection[int]) -> dict[str, Any]:
+    """Which steps to `retry`, and after which call (`excuse_after`) records need no claim.
+
+    `raised` are the calls whose errors escaped, as they were or as the stated cause of another. `handled` are those
+    whose errors were merely being handled at the time: the handler may have taken a real alternative, so these are
+    retried only if no effect followed.
+    """
+    last_effect = max((call.number for call in calls if call.stands), default=0)
+    escaped = set(raised) or {number for number in handled if number > last_effect}
+    if not escaped:
+        return {}
+    first = min(escaped)
+    # Branches often fail together, and only the first error gets out.
+    retry = [
+        call.number
+        for call in calls
+        if call.state is State.FAILED and (call.number in escaped or call.number > max(first, last_effect))
+    ]
+    return {"retry": retry, "excuse_after": first}

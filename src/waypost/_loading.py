@@ -1,0 +1,145 @@
+"""Loads the user's code from FILE:NAME, and converts JSON input by its annotations."""
+
+import asyncio
+import difflib
+import importlib
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from waypost._app import App, Home
+from waypost._errors import UsageError
+from waypost._handles import definition_of
+from waypost._runtime.definitions import EffectDefinition, WorkflowDefinition
+from waypost._runtime.drivers import ASYNC, BLOCKING
+from waypost._runtime.running import Runner
+from waypost._runtime.signatures import Arguments
+from waypost._store import runs, urls
+from waypost._values import conversion, failures
+
+
+def split(target: str, what: str = "WORKFLOW") -> tuple[str, str]:
+    file, _, name = target.partition(".py:")
+    if name:
+        return f"{file}.py", name
+    file, _, name = target.rpartition(":")
+    if not file or not name:
+        raise UsageError(f"Expected FILE:{what}, such as agent.py:refund, and got {target!r}.")
+    return file, name
+
+
+def module_at(file: str) -> ModuleType:
+    """Imports a file as Python would run it: with its own directory, or its package's, first on the path."""
+    if not os.path.isfile(file):
+        raise UsageError(f"There is no file {file}.")
+    path = Path(os.path.abspath(file))
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file():
+        root, parts = root.parent, [root.name, *parts]
+    name = ".".join(parts)
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    try:
+        return importlib.import_module(name) if root != path.parent else _execute(path, name)
+    except (Exception, SystemExit) as error:
+        lines = [
+            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise UsageError(f"Loading {file} failed{where}: {failures.describe(error)}") from None
+
+
+def _execute(path: Path, name: str) -> ModuleType:
+    name = f"{name}_" if name in sys.modules else name  # a user's `random.py` must not replace the real one
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    # Compiled here, since cached bytecode misses an edit that keeps the file's size and second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def homes_in(module: ModuleType) -> list[Home]:
+    values = list(vars(module).values())
+    homes = [value._home for value in values if isinstance(value, App)]
+    homes += [found.home for value in values if (found := definition_of(value)) and isinstance(found.home, Home)]
+    return list(dict.fromkeys(homes))
+
+
+@dataclass
+class Target:
+    """A workflow that a command was pointed at."""
+
+    workflow: WorkflowDefinition
+    home: Home
+
+    def arguments(self, given: Any, what: str) -> Arguments:
+        """The arguments that the parsed JSON `given` stands for."""
+        signature, name = self.workflow.signature, self.workflow.name
+        takes = f"{name} takes {', '.join(signature.names) or 'no arguments'}"
+        if not isinstance(given, dict):
+            raise UsageError(f"{what} must be a JSON object of arguments by name; {takes}.")
+        for key in given:
+            if key not in signature.names and not signature.rest:
+                raise UsageError(f"{what} has {key!r}, but {takes}.")
+        if missing := [needed for needed in signature.required if needed not in given]:
+            raise UsageError(f"{what} lacks {', '.join(missing)}; {takes}.")
+        return {key: self._converted(key, value, what) for key, value in given.items()}
+
+    def _converted(self, name: str, value: Any, what: str) -> Any:
+        signature = self.workflow.signature
+        annotation = self.workflow.annotations.get(name if name in signature.names else signature.rest or "", Any)
+        if name == signature.spread:
+            annotation = tuple[annotation, ...]  # type: ignore[valid-type]
+        try:
+            return conversion.convert(conversion.write_json(value), annotation, self.home.codec.catalog)
+        except ValueError as error:
+            raise UsageError(f"{what} has a wrong value for {name}: {error}.") from None
+
+    def has_run(self, run_id: str) -> bool:
+        path = (self.home.address or urls.parse(None)).path
+        if path and not os.path.exists(path):
+            return False
+        return self.home.engine().store.read(lambda tx: runs.get(tx, run_id)) is not None
+
+    def run(self, run_id: str, arguments: Arguments | None) -> Any:
+        if self.workflow.is_async:
+            return asyncio.run(Runner(ASYNC, self.workflow, run_id, arguments).run())
+        return BLOCKING.run(Runner(BLOCKING, self.workflow, run_id, arguments).run())
+
+
+def load(file: str, store: str | None) -> ModuleType:
+    """Imports `file`. A `store` that is given takes the place of whatever its apps name."""
+    address = None if store is None else urls.parse(store)
+    if address:
+        os.environ[urls.VARIABLE] = str(address.path or address)
+    module = module_at(file)
+    for home in homes_in(module):
+        if address:
+            home.move(address)
+    return module
+
+
+def target(text: str, store: str | None) -> Target:
+    file, name = split(text)
+    module = load(file, store)
+    declared = [definition for home in homes_in(module) for definition in home.definitions.values()]
+    runnable = {found.name: found for definition in declared if (found := _runnable(definition))}
+    workflow = _runnable(definition_of(vars(module).get(name))) or runnable.get(name)
+    if workflow is None or not isinstance(workflow.home, Home):
+        close = difflib.get_close_matches(name, runnable, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"it has {', '.join(runnable) or 'none'}."
+        raise UsageError(f"{file} has no workflow named {name}; {hint}")
+    workflow.location = f"{os.path.abspath(file)}:{name}"
+    return Target(workflow, workflow.home)
+
+
+def _runnable(definition: object) -> WorkflowDefinition | None:
+    if isinstance(definition, EffectDefinition):
+        return definition.alone
+    return definition if isinstance(definition, WorkflowDefinition) else None

@@ -1,0 +1,69 @@
+"""What may be done about an effect that may or may not have happened."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from waypost._journal.records import Attempt, Entry
+
+MAX_RESENDS = 5
+_FIRST_BACKOFF_SECONDS = 0.1
+
+
+class Action(Enum):
+    SEND = auto()
+    REJECT = auto()
+
+
+@dataclass(frozen=True)
+class Wait:
+    until: float
+
+
+@dataclass(frozen=True)
+class Stuck:
+    why: str
+
+
+def decide(
+    entry: Entry, *, absent_at: float | None, now: float, idempotent_seconds: float, arrives_within_seconds: float
+) -> Action | Wait | Stuck:
+    """The next move, once a lookup has failed to show that the effect happened.
+
+    `absent_at` is when the lookup that answered None was asked, or None if there was no such answer.
+    """
+    last = entry.attempts[-1]
+    clear_at = _clear_at(entry.attempts, arrives_within_seconds)
+    resends = _resends(entry.attempts)
+    if not last.rejected and resends >= MAX_RESENDS:
+        return Stuck(f"{MAX_RESENDS} re-sends in a row left it in doubt")
+
+    # Code that calls itself idempotent today cannot vouch for a send made by code that did not.
+    remembered_until = entry.attempts[0].sent_at + min(idempotent_seconds, entry.idempotent_seconds)
+    if now < remembered_until and not last.rejected:
+        due = (last.ended_at or last.sent_at) + _FIRST_BACKOFF_SECONDS * (2**resends - 1)
+        return Action.SEND if now >= due or not resends else Wait(due)
+
+    if absent_at is not None and clear_at is not None:
+        if absent_at < clear_at:
+            return Wait(clear_at)
+        return Action.REJECT if last.rejected else Action.SEND
+    if absent_at is not None:
+        return Stuck("its lookup finds nothing, but an earlier attempt has not ended and may still arrive")
+    if last.rejected:
+        return Stuck("the re-send was rejected, which says nothing about the attempt before it")
+    if entry.idempotent_seconds and idempotent_seconds:
+        return Stuck("the receiver may have forgotten its key by now")
+    return Stuck("it was not sent as idempotent")
+
+
+def _clear_at(attempts: list[Attempt], arrives_within_seconds: float) -> float | None:
+    """From when no earlier attempt can still arrive. None while one of them may be running."""
+    ends = [attempt.ended_at for attempt in attempts if not attempt.rejected]
+    known = [end for end in ends if end is not None]
+    return max(known) + arrives_within_seconds if len(known) == len(ends) else None
+
+
+def _resends(attempts: list[Attempt]) -> int:
+    """How many times it was sent again since the first send, or since a person last ordered one."""
+    start = max((index for index, attempt in enumerate(attempts) if attempt.ordered), default=0)
+    return len(attempts) - 1 - start

@@ -1,0 +1,200 @@
+"""The two colours: every way in which the engine waits, once for `def` and once for `async def`."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from waypost._errors import UsageError
+from waypost._runtime.outcomes import Outcome
+from waypost._runtime.wakeups import Signal, Turnstile
+from waypost._store.committer import Job
+from waypost._store.sqlite import Busy
+from waypost._store.store import Store
+from waypost._store.transaction import Work
+
+T = TypeVar("T")
+
+
+class Driver(Protocol):
+    async def commit(self, store: Store, work: Work[T], *, alone: bool) -> T:
+        """Returns when `work` is durable. A cancellation is put off."""
+
+    async def invoke(self, function: Callable[[], Any], timeout: float | None = None) -> Outcome:
+        """Runs user code. What is no `Exception` is not an outcome, and propagates."""
+
+    async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
+        """Returns when `signal` has moved on from version `seen`, or after `seconds`."""
+
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs `work` to its end. A cancellation is put off."""
+
+    async def give_way(self) -> None:
+        """Lets other tasks run, and any cancellation arrive."""
+
+    async def take_turn(self, turnstile: Turnstile, position: int) -> None:
+        """Waits for outcomes that were recorded earlier to be handed over first."""
+
+
+def current_task() -> "asyncio.Task[Any] | None":
+    loop = asyncio._get_running_loop()
+    return asyncio.current_task(loop) if loop else None
+
+
+_put_off: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
+
+
+def raise_pending_cancellation() -> None:
+    """Raises a cancellation that was put off, unless whoever asked for it (`wait_for`, say) has withdrawn it."""
+    if _put_off and (task := current_task()) and task in _put_off:
+        _put_off.discard(task)
+        if task.cancelling():
+            raise asyncio.CancelledError
+
+
+def _timed_out(timeout: float | None, straggler: threading.Thread | None = None) -> Outcome:
+    return Outcome(error=TimeoutError(f"no answer within {timeout:g} seconds"), timed_out=True, straggler=straggler)
+
+
+class BlockingDriver:
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            work.send(None)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+        raise RuntimeError("The engine suspended under the blocking driver. This is a fault in Waypost.")
+
+    async def commit(self, store: Store, work: Work[T], *, alone: bool) -> T:
+        return store.write(work, alone=alone)
+
+    async def invoke(self, function: Callable[[], Any], timeout: float | None = None) -> Outcome:
+        if timeout is None:
+            return self._call(function)
+        outcomes: list[Outcome | BaseException] = []
+
+        def call() -> None:
+            try:
+                outcomes.append(self._call(function))
+            except BaseException as interruption:
+                outcomes.append(interruption)
+
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True)
+        thread.start()
+        thread.join(timeout)
+        if not outcomes:
+            return _timed_out(timeout, thread)
+        if isinstance(outcomes[0], BaseException):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def _call(self, function: Callable[[], Any]) -> Outcome:
+        try:
+            value = function()
+        except Exception as error:
+            return Outcome(error=error)
+        if inspect.iscoroutine(value):
+            value.close()
+            return Outcome(
+                error=UsageError(f"A plain `def` returned the coroutine {value.__name__}(); use `async def`.")
+            )
+        return Outcome(value)
+
+    async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
+        woken = threading.Event()
+        signal.listeners.add(woken.set)
+        try:
+            if signal.version == seen:
+                woken.wait(seconds)
+        finally:
+            signal.listeners.discard(woken.set)
+
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
+
+    async def give_way(self) -> None:
+        raise_pending_cancellation()
+
+    async def take_turn(self, turnstile: Turnstile, position: int) -> None:
+        """Threads have no order that could be kept."""
+
+
+class _Firm(asyncio.Future[None]):
+    """A task that awaits this gets its cancellation only once the future is done."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+    async def outlast(self) -> None:
+        try:
+            await self
+        except asyncio.CancelledError:
+            if task := asyncio.current_task():
+                _put_off.add(task)
+
+
+class AsyncDriver:
+    async def commit(self, store: Store, work: Work[T], *, alone: bool) -> T:
+        if alone:
+            try:
+                return store.committer.inline(work)
+            except Busy:
+                pass
+        done = _Firm()
+        job = Job(work, done)
+        store.committer.submit(job)
+        await done.outlast()
+        return job.result()
+
+    async def invoke(self, function: Callable[[], Any], timeout: float | None = None) -> Outcome:
+        limit = asyncio.timeout(timeout) if timeout else None
+        try:
+            value = function()
+            if inspect.isawaitable(value):
+                async with limit or contextlib.nullcontext():
+                    value = await value
+        except Exception as error:
+            return _timed_out(timeout) if limit and limit.expired() else Outcome(error=error)
+        return Outcome(value)
+
+    async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        def listener() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(wake)
+
+        signal.listeners.add(listener)
+        timer = loop.call_later(seconds if signal.version == seen else 0, wake)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+            signal.listeners.discard(listener)
+
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        done = _Firm()
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: done.set_result(None))
+        await done.outlast()
+        return task.result()
+
+    async def give_way(self) -> None:
+        raise_pending_cancellation()
+        await asyncio.sleep(0)
+
+    async def take_turn(self, turnstile: Turnstile, position: int) -> None:
+        await turnstile.wait(position)
+
+
+BLOCKING = BlockingDriver()
+ASYNC = AsyncDriver()

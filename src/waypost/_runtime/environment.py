@@ -1,0 +1,21 @@
+"""All that the engine takes from the world besides the store, in one place where a test can replace it."""
+
+import os
+import time
+
+
+class Environment:
+    def now(self) -> float:
+        return time.time()
+
+    def entropy(self, size_bytes: int) -> bytes:
+        return os.urandom(size_bytes)
+
+    def token(self) -> str:
+        return self.entropy(16).hex()
+
+    def timer_set(self, until: float) -> None:
+        """A run is about to wait for this time."""
+
+    def point(self, event: str, subject: str, key: str | None = None) -> None:
+        """A named place where a crash would be interesting. `key` is the idempotency key, at an effect's body."""

@@ -1,0 +1,79 @@
+"""A function's arguments by name, and the hooks that ask for some of them."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+
+from waypost._errors import UsageError
+
+Arguments: TypeAlias = dict[str, Any]
+
+_Parameter = inspect.Parameter
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+class Signature:
+    """What lands in `**kwargs` is known by its own name, and `*args` is one tuple."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name = name
+        self._signature = inspect.signature(function)
+        every = self._signature.parameters.values()
+        self.rest = next((p.name for p in every if p.kind is _Parameter.VAR_KEYWORD), None)
+        self.spread = next((p.name for p in every if p.kind is _Parameter.VAR_POSITIONAL), None)
+        self.names = [p.name for p in every if p.name != self.rest]
+        self.defaults = {p.name: p.default for p in every if p.default is not _Parameter.empty}
+        self.required = [name for name in self.names if name not in self.defaults and name != self.spread]
+        self._positional = [p.name for p in every if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+        if not kwargs and len(args) == len(self._positional) == len(self.names):
+            return dict(zip(self.names, args, strict=True))
+        try:
+            arguments = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+        rest = arguments.pop(self.rest, {}) if self.rest else {}
+        if clash := rest.keys() & self.names:
+            raise TypeError(f"{self.name}(): the keyword {clash.pop()!r} is also the name of a positional parameter")
+        return {**arguments, **rest}
+
+    def unbind(self, arguments: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        bound = self._signature.bind_partial()
+        bound.arguments.update({name: value for name, value in arguments.items() if name in self.names})
+        return bound.args, bound.kwargs | {name: value for name, value in arguments.items() if name not in self.names}
+
+    def check_names(self, names: object, option: str) -> frozenset[str]:
+        if isinstance(names, str) or not isinstance(names, Collection):
+            raise UsageError(f"{option} of {self.name} is a list of argument names, not {names!r}.")
+        for name in names:
+            if name not in self.names and not (self.rest and isinstance(name, str)):
+                raise UsageError(
+                    f"{option} of {self.name} names {name!r}, but its arguments are: {', '.join(self.names) or 'none'}."
+                )
+        return frozenset(names)
+
+
+class Hook:
+    """A function that receives, by name, whichever of another function's arguments it asks for."""
+
+    def __init__(self, function: Callable[..., Any], owner: Signature, role: str, *, may_be_async: bool = False):
+        if not callable(function):
+            raise UsageError(f"{role} of {owner.name} is a function, not {function!r}.")
+        if is_async(function) and not may_be_async:
+            raise UsageError(f"{role} of {owner.name} must be a plain `def`, as nothing is there to await it.")
+        self.function = function
+        self._owner = owner
+        self._own = Signature(function, role)
+        owner.check_names(self._own.required, role)
+        self.wants = frozenset(self._own.names)
+
+    def __call__(self, arguments: Arguments) -> Any:
+        offered = self._owner.defaults | arguments
+        if self._owner.spread:
+            offered.setdefault(self._owner.spread, ())
+        args, kwargs = self._own.unbind({k: v for k, v in offered.items() if k in self.wants or self._own.rest})
+        return self.function(*args, **kwargs)

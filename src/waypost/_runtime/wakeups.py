@@ -1,0 +1,44 @@
+"""Ways for the branches of a run to wake each other, whichever threads and loops they are on."""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+
+
+class Signal:
+    """Says that something changed. A waiter reads `version` before it looks, so it cannot miss a change."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.listeners: set[Callable[[], None]] = set()
+
+    def notify(self) -> None:
+        self.version += 1
+        for listener in self.listeners.copy():
+            listener()
+
+
+class Turnstile:
+    """Lets tasks that wait together go on in the order of their positions, one for each turn of the loop."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[asyncio.AbstractEventLoop, list[tuple[int, int, asyncio.Future[None]]]] = {}
+
+    async def wait(self, position: int) -> None:
+        loop = asyncio.get_running_loop()
+        if loop not in self.waiting:
+            self.waiting[loop] = []
+            loop.call_soon(self._open, loop)
+        turn = loop.create_future()
+        heapq.heappush(self.waiting[loop], (position, id(turn), turn))
+        await turn
+
+    def _open(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not self.waiting[loop]:
+            del self.waiting[loop]
+            return
+        *_, turn = heapq.heappop(self.waiting[loop])
+        if not turn.done():
+            turn.set_result(None)
+        # Queued behind the task just woken, whose next call thus joins the line before the next one is let through.
+        loop.call_soon(self._open, loop)

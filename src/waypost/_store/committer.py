@@ -1,0 +1,113 @@
+"""Group commit: work that arrives while one commit is on its way to the disk shares the next."""
+
+import asyncio
+import contextlib
+import threading
+from collections import defaultdict
+from typing import Any, Generic, TypeVar
+
+from waypost._errors import StoreError
+from waypost._store.sqlite import Busy, SQLite
+from waypost._store.transaction import Transaction, Work
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 2
+
+
+class Job(Generic[T]):
+    __slots__ = ("error", "value", "waiter", "work")
+
+    value: T
+
+    def __init__(self, work: Work[T], waiter: "asyncio.Future[None] | threading.Event") -> None:
+        self.work = work
+        self.waiter = waiter
+        self.error: BaseException | None = None
+
+    def result(self) -> T:
+        if self.error:
+            raise self.error
+        return self.value
+
+
+class _Refused(Exception):
+    """One job raised, so the transaction that it shared is rolled back."""
+
+
+class Committer:
+    def __init__(self, database: SQLite) -> None:
+        self._database = database
+        self._queue: list[Job[Any]] = []
+        self._lock = threading.Lock()
+        self._has_work = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def inline(self, work: Work[T]) -> T:
+        """Commits in the caller's thread, which saves a lone run two thread switches. Raises Busy rather than wait."""
+        if self._queue:
+            raise Busy
+        return self._database.write(work, wait=False)
+
+    def submit(self, job: Job[Any]) -> None:
+        with self._lock:
+            self._queue.append(job)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="waypost-commits", daemon=True)
+                self._thread.start()
+        if isinstance(job.waiter, threading.Event):
+            self._has_work.set()
+        else:  # let every task that is ready in this turn of the loop join the commit
+            job.waiter.get_loop().call_soon(self._has_work.set)
+
+    def _serve(self) -> None:
+        while True:
+            woken = self._has_work.wait(_IDLE_SECONDS)
+            self._has_work.clear()
+            with self._lock:
+                batch, self._queue = self._queue, []
+                if not batch and not woken:
+                    self._thread = None
+                    return
+            if batch:
+                self._commit(batch)
+                _wake(batch)
+
+    def _commit(self, batch: list[Job[Any]]) -> None:
+        def run_all(tx: Transaction) -> None:
+            for job in batch:
+                try:
+                    job.value = job.work(tx)
+                except Exception as error:
+                    if self._database.is_own(error):
+                        raise
+                    job.error = error
+                    raise _Refused from None
+
+        while batch := [job for job in batch if job.error is None]:
+            try:
+                return self._database.write(run_all)
+            except _Refused:
+                continue
+            except Exception as error:
+                for job in batch:
+                    job.error = StoreError(str(error))
+        return None
+
+
+def _wake(batch: list[Job[Any]]) -> None:
+    by_loop = defaultdict(list)
+    for job in batch:
+        if isinstance(job.waiter, threading.Event):
+            job.waiter.set()
+        else:
+            by_loop[job.waiter.get_loop()].append(job.waiter)
+    for loop, futures in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: "list[asyncio.Future[None]]") -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

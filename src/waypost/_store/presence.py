@@ -1,0 +1,94 @@
+"""Shows at once that an owner on this machine has died, so that a restart need not wait for its lease.
+
+Each owner holds a lock on a file of its own beside the store, and the system drops the lock when the process ends.
+The files sit in a directory with a random name that is part of each owner's name. Where that directory is absent
+(the store was moved, or the owner is elsewhere), nothing is known, and the lease decides.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import weakref
+from pathlib import Path
+
+from waypost._errors import StoreError
+
+if sys.platform != "win32":
+    import fcntl
+
+
+class Presence:
+    def __init__(self, store: Path | None) -> None:
+        self._root = Path(f"{store}-owners") if store and sys.platform != "win32" else None
+        self._leave: weakref.finalize[[Path, int, int], Presence] | None = None
+
+    def enter(self, token: str) -> str:
+        """Makes this process an owner, and returns its name: a place, a space, and words for people."""
+        place = f"nowhere/{token}"
+        if self._root:
+            try:
+                place = self._lock_file(self._root, token)
+            except OSError as error:
+                raise StoreError(f"The store cannot be written: {error.strerror} at {self._root}.") from error
+        return f"{place} process {os.getpid()} on {socket.gethostname()}"
+
+    def _lock_file(self, root: Path, token: str) -> str:
+        root.mkdir(exist_ok=True)
+        site = next((entry for entry in root.iterdir() if entry.is_dir()), root / token)
+        site.mkdir(exist_ok=True)
+        for other in site.glob("*.lock"):
+            if _is_free(other):
+                with contextlib.suppress(OSError):
+                    other.unlink()
+        # Locked before it gets its name, or the sweep above could take it for a dead owner's.
+        draft, final = site / f"{token}.new", site / f"{token}.lock"
+        descriptor = os.open(draft, os.O_CREAT | os.O_RDWR, 0o666)
+        self._leave = weakref.finalize(self, _leave, final, descriptor, os.getpid())
+        self._leave.atexit = False  # other threads may still be sending while the interpreter shuts down
+        _PRESENT.add(self)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        draft.rename(final)
+        return f"{site.name}/{token}"
+
+    def is_dead(self, owner: str) -> bool:
+        """True only on proof."""
+        if self._root is None:
+            return False
+        file = self._root / f"{owner.partition(' ')[0]}.lock"
+        return _is_free(file) and file.parent.is_dir()
+
+    def leave(self) -> None:
+        if self._leave:
+            self._leave()
+
+
+def _is_free(file: Path) -> bool:
+    try:
+        with file.open("rb") as opened:
+            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return True
+    except OSError:
+        return False
+    return True
+
+
+def _leave(file: Path, descriptor: int, pid: int) -> None:
+    if os.getpid() == pid:
+        with contextlib.suppress(OSError):
+            file.unlink()
+    os.close(descriptor)
+
+
+# A forked child shares the lock, and would keep its dead parent looking alive.
+_PRESENT: weakref.WeakSet[Presence] = weakref.WeakSet()
+
+
+def _drop_inherited() -> None:
+    for presence in list(_PRESENT):
+        presence.leave()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited)

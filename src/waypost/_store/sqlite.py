@@ -1,0 +1,227 @@
+"""The SQLite database behind a store."""
+
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from waypost._errors import StoreError
+from waypost._store import migrations
+from waypost._store.transaction import Transaction, Work
+from waypost._store.urls import Address
+
+T = TypeVar("T")
+
+BUSY_SECONDS = 30
+
+_PROBLEMS = {
+    "SQLITE_NOTADB": "The file {} is not a Waypost store.",
+    "SQLITE_CORRUPT": "The store {} is damaged; restore it from a backup.",
+    "SQLITE_FULL": "The store {} cannot be written because its disk is full; free some space and run again.",
+    "SQLITE_READONLY": "The store {} cannot be written because it is read-only.",
+    "SQLITE_CANTOPEN": "The store {} cannot be opened; check its permissions, and that its disk is not read-only.",
+    "SQLITE_IOERR": "The store {} met a disk error; check that its disk is not full or failing.",
+    "SQLITE_BUSY": f"The store {{}} has been locked by another process for {BUSY_SECONDS} seconds.",
+}
+
+
+class Busy(Exception):
+    """Someone else is writing, and the caller asked not to wait."""
+
+
+def _code(error: sqlite3.Error) -> str:
+    return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+
+
+def _patiently(attempt: Callable[[], T]) -> T:
+    """SQLite's own busy handler sleeps in long strides, and is not consulted for a change of journal mode."""
+    deadline, pause = time.monotonic() + BUSY_SECONDS, 0.0002
+    while True:
+        try:
+            return attempt()
+        except sqlite3.OperationalError as error:
+            if _code(error) not in ("SQLITE_BUSY", "SQLITE_PROTOCOL") or time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(pause * 2, 0.005)
+
+
+class _Connection:
+    """One connection, opened when it is needed and used by one thread at a time."""
+
+    def __init__(self, connect: Callable[[], sqlite3.Connection]) -> None:
+        self.lock = threading.RLock()
+        self._connect = connect
+        self._open: sqlite3.Connection | None = None
+
+    def get(self) -> sqlite3.Connection:
+        if self._open is None:
+            self._open = self._connect()
+        return self._open
+
+    def close(self) -> None:
+        with self.lock:
+            if self._open:
+                self._open.close()
+                self._open = None
+
+
+def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
+    uri = f"{path.as_uri()}?{mode}" if path else ":memory:"
+    connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+    try:
+        _patiently(lambda: connection.execute("PRAGMA synchronous = FULL"))
+        connection.execute("PRAGMA fullfsync = ON")  # without it, macOS leaves commits in the drive's cache
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _connect_to_read(path: Path) -> sqlite3.Connection:
+    try:
+        return _connect(path, "mode=rw")
+    except sqlite3.OperationalError:
+        # Reading in WAL mode needs a file beside the database. With no log there, the main file is the whole store.
+        if os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists():
+            raise
+        return _connect(path, "immutable=1")
+
+
+class SQLite:
+    def __init__(self, address: Address, clock: Callable[[], float], *, create: bool) -> None:
+        self._address = address
+        self._clock = clock
+        path = address.path
+        self._writer = _Connection(lambda: _connect(path, "mode=rwc" if create else "mode=rw"))
+        self._reader = _Connection(lambda: _connect_to_read(path)) if path else self._writer
+        self.close = weakref.finalize(self, _close_all, self._reader, self._writer)
+        if path:
+            _ON_DISK.update((self._reader, self._writer))
+        try:
+            self.created = self._set_up(create)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self, create: bool) -> bool:
+        path = self._address.path
+        with self._errors():
+            if path and path.is_dir():
+                raise StoreError(f"The store {self._address} is a directory; name a file, such as {path / 'state.db'}.")
+            version = self.read(self._version) if path and path.exists() else 0
+            if version == len(migrations.CHANGES):
+                return False
+            if path and not version and not create:
+                raise StoreError(f"There is no store at {self._address}; name one with --store or $WAYPOST_STORE.")
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with self._writer.lock:
+                _patiently(lambda: self._writer.get().execute("PRAGMA journal_mode = WAL").fetchall())
+        return self.write(self._migrate) == 0
+
+    def _version(self, tx: Transaction) -> int:
+        tables = {name for (name,) in tx.execute("SELECT name FROM sqlite_master").fetchall()}
+        if "waypost_schema" in tables:
+            return migrations.stored_version(tx, str(self._address))
+        # SQLite takes a file of one byte for an empty database, and would write over it.
+        if tables or (self._address.path and self._address.path.stat().st_size == 1):
+            raise StoreError(_PROBLEMS["SQLITE_NOTADB"].format(self._address))
+        return 0
+
+    def _migrate(self, tx: Transaction) -> int:
+        version = self._version(tx)  # again, as another process may have come first
+        migrations.migrate(tx, version)
+        return version
+
+    def read(self, work: Work[T]) -> T:
+        """Runs `work` on one snapshot."""
+
+        def attempt() -> T:
+            connection = self._reader.get()
+            try:
+                connection.execute("BEGIN")
+                return work(Transaction(connection.execute, self._clock()))
+            finally:
+                connection.rollback()
+
+        with self._reader.lock, self._errors():
+            return _patiently(attempt)
+
+    def write(self, work: Work[T], *, wait: bool = True) -> T:
+        """Runs `work` and commits it durably, or leaves no trace of it."""
+        if not self._writer.lock.acquire(wait):
+            raise Busy
+        try:
+            connection = self._writer.get()
+            try:
+                self._begin(connection, wait)
+                result = work(Transaction(connection.execute, self._clock()))
+                connection.execute("COMMIT")
+                return result
+            except BaseException:
+                connection.rollback()
+                raise
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+        finally:
+            self._writer.lock.release()
+
+    def _begin(self, connection: sqlite3.Connection, wait: bool) -> None:
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            if not wait:
+                raise Busy from None
+            _patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
+
+    @staticmethod
+    def is_own(error: Exception) -> bool:
+        """Whether the database raised this, rather than the work."""
+        return isinstance(error, sqlite3.Error)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+        except OSError as error:
+            cause = "a file is in the way of its directory" if isinstance(error, FileExistsError) else error.strerror
+            raise StoreError(f"The store {self._address} cannot be opened: {cause}.") from error
+
+    def _explained(self, error: sqlite3.Error) -> StoreError:
+        problem = _PROBLEMS.get(_code(error))
+        return StoreError(problem.format(self._address) if problem else f"The store {self._address} failed: {error}.")
+
+
+def _close_all(*connections: _Connection) -> None:
+    for connection in connections:
+        connection.close()
+
+
+# SQLite's record of the locks that a process holds is copied by fork, but the locks are not, and a child that
+# believes in them can corrupt the file. So no connection crosses a fork; each side opens its own afterwards.
+_ON_DISK: weakref.WeakSet[_Connection] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.held = sorted(_ON_DISK, key=id)
+    for connection in _forking.held:
+        connection.lock.acquire()
+        connection.close()
+
+
+def _after_fork() -> None:
+    while _forking.held:
+        _forking.held.pop().lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,160 @@
+"""The classes that an app may store. Stored data can name these and no others."""
+
+import dataclasses
+import enum
+import sys
+import threading
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from waypost._errors import Undecodable, UsageError
+from waypost._values import annotations
+
+
+class Custom(NamedTuple):
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+def is_model(cls: type) -> bool:
+    pydantic = sys.modules.get("pydantic.main")
+    return pydantic is not None and issubclass(cls, pydantic.BaseModel)
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def has_known_shape(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum) or is_model(cls) or is_named_tuple(cls)
+
+
+def module_name(name: str) -> str:
+    """The name under which a module is stored: a script has the same one whether it is run or imported."""
+    if name not in ("__main__", "__mp_main__"):
+        return name
+    main = sys.modules.get(name)
+    spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
+    return spec.name if spec else Path(file).stem if file else name
+
+
+def class_name(cls: type) -> str:
+    return f"{module_name(cls.__module__)}:{cls.__qualname__}"
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.custom: dict[type, Custom] = {}
+        self.modules: set[str] = set()
+        self.raised: dict[str, type] = {}
+        """The error classes seen in this process. Two that are defined in a function can share a name."""
+        self._classes: dict[str, type] = {}
+        self._unread: dict[object, Callable[..., Any]] = {}
+        self._lock = threading.RLock()
+
+    def watch(self, function: Callable[..., Any]) -> None:
+        """Admits the classes in the annotations of `function`, read late so that forward references resolve."""
+        with self._lock:
+            self._unread[getattr(function, "__code__", function)] = function
+            self.modules.add(getattr(function, "__module__", ""))
+
+    def register(self, cls: type, custom: Custom | None, formerly: tuple[str, ...] = ()) -> None:
+        if not isinstance(cls, type):
+            raise UsageError(f"register() takes a class, not {cls!r}.")
+        if custom is None and not has_known_shape(cls) and not issubclass(cls, Exception):
+            raise UsageError(
+                f"{cls.__qualname__} is no dataclass, enum, named tuple or Pydantic model, "
+                "so register() needs encode= and decode= for it."
+            )
+        with self._lock:
+            if custom:
+                self.custom[cls] = custom
+            self._admit(cls, set())
+            self._classes |= dict.fromkeys((class_name(cls), *formerly), cls)
+
+    def name_of(self, cls: type) -> str | None:
+        """The name to store `cls` under, or None if that name would not bring it back."""
+        name = class_name(cls)
+        if self._classes.get(name) is not cls:
+            self._catch_up()
+        return name if self._classes.get(name) is cls else None
+
+    def registered(self, name: str) -> type | None:
+        return self._classes.get(name) or self._classes.get(name.partition(":")[2])
+
+    def find(self, name: str) -> type:
+        if self._unread or name not in self._classes:
+            self._catch_up()
+        if cls := self.registered(name):
+            return cls
+        # The class may have moved. If its old module is still here, it has to vouch for the new one.
+        module, _, qualname = name.partition(":")
+        moved = {cls for cls in list(self._classes.values()) if cls.__qualname__ == qualname}
+        if module in sys.modules:
+            moved = {cls for cls in moved if loaded(module, qualname) is cls}
+        if len(moved) == 1:
+            return moved.pop()
+        raise Undecodable(
+            f"it holds a {qualname} (from {module}), and the app has no such class; "
+            f"if it was renamed, add app.register(NewName, formerly={qualname!r})"
+        )
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            seen: set[int] = set()
+            for function in list(self._unread.values()):
+                for annotation in annotations.of_function(function).values():
+                    self._admit(annotation, seen)
+            self._unread.clear()
+            for cls in list(self._classes.values()):
+                if has_known_shape(cls):
+                    self._admit_subclasses(cls, seen)
+
+    def _admit_subclasses(self, cls: type, seen: set[int]) -> None:
+        subclass: type
+        for subclass in cls.__subclasses__():
+            if class_name(subclass) not in self._classes:
+                self._admit(subclass, seen)
+
+    def _admit(self, annotation: Any, seen: set[int]) -> None:
+        origin = typing.get_origin(annotation)
+        if origin is not None:
+            parts = [origin, *typing.get_args(annotation)]
+        elif id(annotation) in seen:
+            return
+        else:
+            seen.add(id(annotation))
+            parts = self._parts(annotation, seen)
+        for part in parts:
+            self._admit(part, seen)
+
+    def _parts(self, annotation: Any, seen: set[int]) -> list[Any]:
+        if isinstance(annotation, enum.Enum):  # inside a Literal
+            return [type(annotation)]
+        if not isinstance(annotation, type):  # an alias, a NewType or a TypeVar
+            names = ("__value__", "__supertype__", "__bound__")
+            from_typing = type(annotation).__module__.startswith("typing")
+            return [getattr(annotation, name) for name in names if from_typing and hasattr(annotation, name)]
+        if has_known_shape(annotation):
+            self._classes[class_name(annotation)] = annotation
+            self._admit_subclasses(annotation, seen)
+        elif not hasattr(annotation, "__required_keys__"):  # a TypedDict is stored as a dict, but has fields
+            return []
+        if is_model(annotation):
+            return [field.annotation for field in getattr(annotation, "model_fields", {}).values()]
+        return list(annotations.of_class(annotation).values())
+
+
+def loaded(module: str, qualname: str) -> object:
+    """What a module that is already loaded has under this name. Reads namespaces only, so no hook can import."""
+    found: object = sys.modules.get(module)
+    if found is None and module == module_name("__main__"):
+        found = sys.modules["__main__"]
+    for part in qualname.split("."):
+        try:
+            found = object.__getattribute__(found, "__dict__").get(part)
+        except AttributeError:
+            return None
+    return found

@@ -1,0 +1,165 @@
+"""JSON that a person wrote, read strictly and converted by annotations."""
+
+import base64
+import collections
+import dataclasses
+import json
+import math
+import pathlib
+import types
+import typing
+from decimal import Decimal
+from typing import Any
+
+from waypost._errors import UsageError
+from waypost._values import annotations
+from waypost._values.blobs import MAX_BYTES, MAX_DEPTH
+from waypost._values.catalog import Catalog, is_model
+
+
+def read_json(source: bytes | str, what: str) -> Any:
+    """Parses JSON in any UTF encoding, with or without a BOM. Fractions come as Decimal, so no digit is lost."""
+    if len(source) > MAX_BYTES:
+        raise UsageError(f"{what} is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    try:
+        text = source if isinstance(source, str) else source.decode(json.detect_encoding(source))
+        text.encode()
+        text = text.lstrip("\ufeff")
+        if not text.strip():
+            raise UsageError(f"{what} is empty.")
+        parsed = json.loads(text, parse_float=_fraction, parse_constant=_constant, object_pairs_hook=_object)
+    except UsageError:
+        raise
+    except UnicodeError:
+        raise UsageError(f"{what} is not UTF-8 or UTF-16 text; save it as UTF-8.") from None
+    except RecursionError:
+        raise UsageError(f"{what} is nested deeper than the limit of {MAX_DEPTH}.") from None
+    except ValueError as error:
+        raise UsageError(f"{what} is not valid JSON: {error}.") from None
+    if _depth(parsed) > MAX_DEPTH + 1:  # the object that holds the arguments is not a level of any of them
+        raise UsageError(f"{what} is nested deeper than the limit of {MAX_DEPTH}.")
+    return parsed
+
+
+def _fraction(text: str) -> Decimal:
+    if math.isinf(float(text)):
+        raise ValueError(f"{text[:20]} is too large for a number")
+    return Decimal(text)
+
+
+def _constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
+    return found
+
+
+def _depth(parsed: Any) -> int:
+    depth, level = 0, [parsed]
+    while level := [node for node in level if isinstance(node, list | dict)]:
+        depth += 1
+        level = [item for node in level for item in (node.values() if isinstance(node, dict) else node)]
+    return depth
+
+
+def write_json(parsed: Any) -> str:
+    """The inverse of `read_json`."""
+    if isinstance(parsed, dict):
+        return "{" + ", ".join([f"{json.dumps(key)}: {write_json(item)}" for key, item in parsed.items()]) + "}"
+    if isinstance(parsed, list):
+        return "[" + ", ".join([write_json(item) for item in parsed]) + "]"
+    if isinstance(parsed, Decimal):
+        return f"{parsed}.0" if parsed.as_tuple().exponent == 0 else str(parsed)
+    return json.dumps(parsed)
+
+
+def convert(text: str, annotation: Any, catalog: Catalog) -> Any:
+    """The value of type `annotation` that the JSON `text` describes. Raises ValueError with what does not fit."""
+    import msgspec  # slow to import, and only input from people needs it
+
+    if annotation is Any or annotation is object:
+        return json.loads(text)
+    if isinstance(annotation, type) and annotation in catalog.custom:
+        return _by_other_means(annotation, json.loads(text), catalog)
+    try:
+        value = msgspec.json.decode(text, type=annotation, dec_hook=lambda cls, raw: _by_other_means(cls, raw, catalog))
+    except (TypeError, NameError) as unsupported:
+        return _convert_in_parts(text, annotation, catalog, unsupported)
+    except msgspec.MsgspecError as error:
+        raise ValueError(str(error).replace("`", "").replace("Expected", "expected", 1)) from None
+    _refuse_unread_keys(json.loads(text), value)
+    return value
+
+
+def _convert_in_parts(text: str, annotation: Any, catalog: Catalog, unsupported: Exception) -> Any:
+    """Covers what msgspec will not take whole: unions of several classes, and containers of them."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    parsed = read_json(text, "it")
+    if origin in (typing.Union, types.UnionType):
+        problems = []
+        for part in parts:
+            try:
+                return convert(text, part, catalog)
+            except ValueError as error:
+                problems.append(str(error))
+        raise ValueError(f"it fits no type of the union ({'; '.join(problems)})")
+    if origin is typing.Annotated:
+        return convert(text, parts[0], catalog)
+    if origin is list and isinstance(parsed, list):
+        return [convert(write_json(item), parts[0], catalog) for item in parsed]
+    if origin is dict and parts[0] is str and isinstance(parsed, dict):
+        return {key: convert(write_json(item), parts[1], catalog) for key, item in parsed.items()}
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation) and isinstance(parsed, dict):
+        hints = annotations.of_class(annotation)
+        fields = {key: convert(write_json(item), hints.get(key, Any), catalog) for key, item in parsed.items()}
+        try:
+            return annotation(**fields)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+    raise ValueError(f"it cannot be read as {annotation} ({unsupported})")
+
+
+def _by_other_means(cls: Any, raw: Any, catalog: Catalog) -> Any:
+    if cls in catalog.custom:
+        try:
+            return catalog.custom[cls].decode(raw)
+        except Exception as error:
+            if isinstance(raw, str):  # JSON has no bytes, so a binary encoding arrives as base64
+                return _by_other_means(cls, base64.b64decode(raw, validate=True), catalog)
+            raise ValueError(f"the decode= of {cls.__qualname__} raised {error!r}") from None
+    if isinstance(cls, type) and is_model(cls):
+        model: Any = cls
+        try:
+            return model.model_validate_json(json.dumps(raw))
+        except ValueError as error:
+            invalid: Any = error
+            problems = [f"{'.'.join(map(str, p['loc'])) or cls.__name__}: {p['msg']}" for p in invalid.errors()]
+            raise ValueError("; ".join(problems)) from None
+    if isinstance(cls, type) and issubclass(cls, pathlib.PurePath):
+        return cls(raw)
+    if cls is object:
+        return raw
+    raise ValueError(f"JSON cannot give a {getattr(cls, '__qualname__', cls)} unless it is registered with decode=")
+
+
+def _refuse_unread_keys(raw: Any, value: Any) -> None:
+    """msgspec skips keys that a dataclass lacks, so a misspelt optional field would silently take its default."""
+    if isinstance(raw, dict) and dataclasses.is_dataclass(value):
+        names = {field.name for field in dataclasses.fields(value)}
+        for key, item in raw.items():
+            if key not in names:
+                raise ValueError(f"{type(value).__qualname__} has no field {key!r}")
+            _refuse_unread_keys(item, getattr(value, key, None))
+    elif isinstance(raw, dict) and isinstance(value, dict):
+        if len(value) < len(raw):
+            raise ValueError(f"the key {next(key for key in raw if key not in value)!r} is not expected")
+        for key, item in raw.items():
+            _refuse_unread_keys(item, value.get(key))
+    elif isinstance(raw, list) and isinstance(value, list | tuple):
+        for item, converted in zip(raw, value, strict=False):
+            _refuse_unread_keys(item, converted)

@@ -1,0 +1,123 @@
+"""Trees to values."""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from waypost._errors import Undecodable
+from waypost._values import models, scalars
+from waypost._values.blobs import Tree
+from waypost._values.catalog import Catalog, is_model, is_named_tuple
+from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES
+
+_SEQUENCES = {tag: kind for kind, tag in SEQUENCES.items()}
+_MAPPINGS = {tag: kind for kind, tag in MAPPINGS.items()}
+
+
+def from_tree(tree: Tree, catalog: Catalog) -> Any:
+    try:
+        return _value(tree, catalog)
+    except Undecodable:
+        raise
+    except Exception as error:
+        raise Undecodable(f"reading it raised {error!r}") from error
+
+
+def _value(tree: Tree, catalog: Catalog) -> Any:
+    kind = type(tree)
+    if kind is list:
+        return [_value(item, catalog) for item in tree]
+    if kind is not dict:
+        return tree
+    if "$" not in tree:
+        return {key: _value(item, catalog) for key, item in tree.items()}
+    tag, body = tree["$"], tree["v"]
+    if tag in scalars.BY_TAG:
+        return scalars.BY_TAG[tag].read(body)
+    if tag in _SEQUENCES:
+        items = [_value(item, catalog) for item in body]
+        return collections.deque(items, tree["maxlen"]) if tag == "deque" else _SEQUENCES[tag](items)
+    if tag in _MAPPINGS:
+        parts = [_value(item, catalog) for item in body]
+        pairs = dict(zip(parts[::2], parts[1::2], strict=True))
+        return _MAPPINGS[tag](FACTORIES[tree["factory"]], pairs) if tag == "defaultdict" else _MAPPINGS[tag](pairs)
+    if tag == "enum":
+        return _member(catalog.find(tree["class"]), tree["member"])
+    if tag == "custom":
+        return _custom(catalog.find(tree["class"]), _value(body, catalog), catalog)
+    if tag == "object":
+        return _instance(catalog.find(tree["class"]), tree, catalog)
+    raise Undecodable(f"it holds a value of an unknown form, {tag!r}")
+
+
+def _member(cls: type, member: str | int) -> Any:
+    if issubclass(cls, enum.Flag):
+        return cls(member)
+    if not issubclass(cls, enum.Enum) or member not in cls.__members__:
+        raise Undecodable(f"{cls.__qualname__} has no member {member}")
+    return cls[str(member)]
+
+
+def _custom(cls: type, plain: Any, catalog: Catalog) -> Any:
+    if cls not in catalog.custom:
+        raise Undecodable(f"it holds a {cls.__qualname__}, which is no longer registered with decode=")
+    try:
+        value = catalog.custom[cls].decode(plain)
+    except Exception as error:
+        raise Undecodable(f"the decode= of {cls.__qualname__} raised {error!r}") from error
+    if not isinstance(value, cls):
+        raise Undecodable(f"the decode= of {cls.__qualname__} returned a {type(value).__qualname__}")
+    return value
+
+
+def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
+    stored = {}
+    for name, field in tree["v"].items():
+        by_pydantic = type(field) is dict and field.get("$") == "json"
+        stored[name] = models.field_from_json(cls, name, field["v"]) if by_pydantic else _value(field, catalog)
+    others, private = (
+        {name: _value(item, catalog) for name, item in tree.get(part, {}).items()} for part in ("others", "private")
+    )
+    fields = _fit(cls, stored)
+    if is_model(cls):
+        return models.build(cls, fields, others, private, set(stored) - set(tree.get("unset", ())))
+    # No constructor runs: a __post_init__ that has converted a field must not convert it again.
+    value = tuple.__new__(cls, fields.values()) if is_named_tuple(cls) else cls.__new__(cls)
+    for name, field in (others if is_named_tuple(cls) else fields | others).items():
+        object.__setattr__(value, name, field)
+    return value
+
+
+def _fit(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """The class's fields as it is declared today. It may have gained some that have defaults."""
+    defaults = _defaults(cls)
+    if gone := [name for name in stored if name not in defaults]:
+        raise Undecodable(f"it holds a {cls.__qualname__} with the field {gone[0]}, which the class no longer has")
+    fields = {}
+    for name, default in defaults.items():
+        if name in stored:
+            fields[name] = stored[name]
+        elif default:
+            fields[name] = default()
+        else:
+            raise Undecodable(f"it holds a {cls.__qualname__} without the field {name}, which has no default")
+    return fields
+
+
+def _defaults(cls: Any) -> dict[str, Callable[[], Any] | None]:
+    def constant(value: Any) -> Callable[[], Any] | None:
+        return None if value is dataclasses.MISSING else lambda: value
+
+    def of_model_field(field: Any) -> Callable[[], Any] | None:
+        return None if field.is_required() else lambda: field.get_default(call_default_factory=True)
+
+    if is_model(cls):
+        return {name: of_model_field(field) for name, field in cls.model_fields.items()}
+    if is_named_tuple(cls):
+        return {name: constant(cls._field_defaults.get(name, dataclasses.MISSING)) for name in cls._fields}
+    return {
+        field.name: constant(field.default) if field.default_factory is dataclasses.MISSING else field.default_factory
+        for field in dataclasses.fields(cls)
+    }

@@ -1,0 +1,213 @@
+"""Values to trees."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from waypost._errors import Unstorable
+from waypost._values import models, scalars
+from waypost._values.blobs import MAX_BYTES, MAX_DEPTH, Tree, serialise
+from waypost._values.catalog import Catalog, has_known_shape, is_model, is_named_tuple
+
+SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", collections.deque: "deque"}
+MAPPINGS: dict[type, str] = {
+    dict: "dict",
+    collections.OrderedDict: "ordereddict",
+    collections.Counter: "counter",
+    collections.defaultdict: "defaultdict",
+}
+FACTORIES: dict[str | None, Any] = {None: None} | {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+
+TOO_LARGE = f"is larger than the limit of {MAX_BYTES // 2**20} MiB; store it elsewhere and pass a reference"
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH}, or contains itself"
+_PLAIN_INT_BITS = 2000  # 603 digits: Python can be set to refuse decimal text of more than 640
+
+
+class _Refused(Exception):
+    """Gathers the path to the refused part on its way out."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.path: list[str] = []
+
+
+def to_tree(value: Any, catalog: Catalog, root: str, *, canonical: bool = False, keep_order: bool = False) -> Tree:
+    """The tree of `value`, which errors call `root`.
+
+    A canonical tree is for digests: equal values give equal trees, and its classes need not be in the catalog.
+    """
+    try:
+        return _Encoder(catalog, canonical, canonical and not keep_order).tree(value, 0)
+    except RecursionError:
+        raise Unstorable(f"{root} {_TOO_DEEP}") from None
+    except _Refused as refused:
+        path = "" if refused.problem in (TOO_LARGE, _TOO_DEEP) else "".join(reversed(refused.path))
+        raise Unstorable(f"{root}{path} {refused.problem}") from None
+
+
+class _Encoder:
+    __slots__ = ("canonical", "catalog", "room_bytes", "sorts")
+
+    def __init__(self, catalog: Catalog, canonical: bool, sorts: bool) -> None:
+        self.catalog = catalog
+        self.canonical = canonical
+        self.sorts = sorts
+        self.room_bytes = MAX_BYTES
+
+    def spend(self, size_bytes: int) -> None:
+        """Counts a lower bound of the size, so that a huge value is refused before it is all walked."""
+        self.room_bytes -= size_bytes
+        if self.room_bytes < 0:
+            raise _Refused(TOO_LARGE)
+
+    def tree(self, value: Any, depth: int) -> Tree:
+        kind = type(value)
+        if kind is str:
+            self.spend(len(value))
+            return value
+        if value is None or kind is bool:
+            return value
+        if (kind is int and value.bit_length() < _PLAIN_INT_BITS) or (kind is float and math.isfinite(value)):
+            return value
+        if kind in scalars.BY_TYPE and kind not in self.catalog.custom:
+            return self.scalar(value)
+        if depth >= MAX_DEPTH:
+            raise _Refused(_TOO_DEEP)
+        if kind is list:
+            return self.items(value, depth + 1)
+        if kind in self.catalog.custom:
+            return self.custom(value, depth + 1)
+        if kind in MAPPINGS:
+            return self.mapping(value, depth + 1)
+        if kind in SEQUENCES:
+            return self.sequence(value, depth + 1)
+        if has_known_shape(kind):
+            return self.instance(value, depth + 1)
+        name = kind.__qualname__
+        raise _Refused(f"is of type {name}, which needs app.register({name}, encode=..., decode=...)")
+
+    def scalar(self, value: Any) -> Tree:
+        scalar = scalars.BY_TYPE[type(value)]
+        if isinstance(value, bytes | bytearray):
+            self.spend(len(value) * 4 // 3)
+        try:
+            return {"$": scalar.tag, "v": scalar.write(value)}
+        except ValueError as error:
+            raise _Refused(f"is a {type(value).__name__} that cannot be stored: {error}") from None
+
+    def items(self, values: Any, depth: int) -> list[Tree]:
+        self.spend(2 * len(values))
+        trees: list[Tree] = []
+        try:
+            for value in values:
+                trees.append(self.tree(value, depth))
+        except _Refused as refused:
+            refused.path.append(f"[{len(trees)}]")
+            raise
+        return trees
+
+    def sequence(self, values: Any, depth: int) -> Tree:
+        tree: dict[str, Tree] = {"$": SEQUENCES[type(values)], "v": self.items(values, depth)}
+        if self.canonical and isinstance(values, set | frozenset):
+            tree["v"].sort(key=serialise)
+        if isinstance(values, collections.deque):
+            tree["maxlen"] = values.maxlen
+        return tree
+
+    def mapping(self, mapping: Mapping[Any, Any], depth: int) -> Tree:
+        self.spend(4 * len(mapping))
+        plain = type(mapping) is dict and "$" not in mapping
+        pairs = []
+        for key, value in mapping.items():
+            plain = plain and type(key) is str
+            try:
+                pairs.append((self.tree(key, depth), self.tree(value, depth)))
+            except _Refused as refused:
+                refused.path.append(f"[{key!r:.60}]")
+                raise
+        if self.sorts:
+            pairs.sort(key=None if plain else serialise)
+        if plain:
+            return dict(pairs)
+        tree: dict[str, Tree] = {"$": MAPPINGS[type(mapping)], "v": [part for pair in pairs for part in pair]}
+        if isinstance(mapping, collections.defaultdict) and not self.canonical:
+            tree["factory"] = getattr(mapping.default_factory, "__name__", None)
+            if FACTORIES.get(tree["factory"]) is not mapping.default_factory:
+                raise _Refused("is a defaultdict whose factory is no built-in type; convert it with dict()")
+        return tree
+
+    def name(self, cls: type) -> str:
+        name = cls.__qualname__ if self.canonical else self.catalog.name_of(cls)
+        if name is None:
+            raise _Refused(
+                f"is of type {cls.__qualname__}, which no annotation of the app names; "
+                f"annotate the function or add app.register({cls.__qualname__})"
+            )
+        return name
+
+    def custom(self, value: Any, depth: int) -> Tree:
+        cls = type(value)
+        try:
+            plain = self.catalog.custom[cls].encode(value)
+        except Exception as error:
+            raise _Refused(f"is of type {cls.__qualname__}, whose encode= raised {error!r}") from None
+        return {"$": "custom", "class": self.name(cls), "v": self.tree(plain, depth)}
+
+    def instance(self, value: Any, depth: int) -> Tree:
+        cls = type(value)
+        name = self.name(cls)
+        if isinstance(value, enum.Enum):
+            shown = value.value if type(value.value) in (str, int) else value.name
+            member = value.value if isinstance(value, enum.Flag) else value.name
+            return {"$": "enum", "class": name, "member": member, "v": shown}
+        names, others = _layout(value)
+        tree = {"$": "object", "class": name, "v": self.fields(value, _read(value, names), depth)}
+        if others and (is_model(cls) or not self.canonical):
+            tree["others"] = self.fields(value, others.items(), depth)
+        if is_model(cls) and not self.canonical:
+            tree["unset"] = [field for field in names if field not in value.model_fields_set]
+            if value.__pydantic_private__:
+                tree["private"] = self.fields(value, value.__pydantic_private__.items(), depth)
+        return tree
+
+    def fields(self, owner: Any, fields: Iterable[tuple[str, Any]], depth: int) -> dict[str, Tree]:
+        trees = {}
+        for name, value in fields:
+            self.spend(len(name))
+            try:
+                trees[name] = self.tree(value, depth)
+            except _Refused as refused:
+                past_a_limit = refused.problem in (TOO_LARGE, _TOO_DEEP)
+                text = None if past_a_limit else models.field_as_json(type(owner), name, value)
+                if text is None:
+                    refused.path.append(f".{name}")
+                    raise
+                trees[name] = {"$": "json", "v": text}
+        return dict(sorted(trees.items())) if self.sorts else trees
+
+
+def _read(value: Any, names: list[str]) -> list[tuple[str, Any]]:
+    try:
+        return [(name, getattr(value, name)) for name in names]
+    except AttributeError as error:
+        raise _Refused(f"is a {type(value).__qualname__} with a field that was never set ({error})") from None
+
+
+def _layout(value: Any) -> tuple[list[str], dict[str, Any]]:
+    """The names of an instance's declared fields, and whatever else it carries."""
+    cls = type(value)
+    if is_model(cls):
+        return list(cls.model_fields), value.__pydantic_extra__ or {}
+    names = list(cls._fields) if is_named_tuple(cls) else [field.name for field in dataclasses.fields(cls)]
+    others = {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if name not in names
+        and not name.startswith("__")
+        and not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
+    return names, others

@@ -1,0 +1,148 @@
+"""Errors as data, rebuilt so that a replay takes the same `except` branch."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from waypost._errors import Undecodable, Unstorable
+from waypost._values import models
+from waypost._values.blobs import Tree
+from waypost._values.catalog import Catalog, class_name, loaded, module_name
+from waypost._values.decoding import from_tree
+from waypost._values.encoding import to_tree
+
+_MESSAGE_CHARACTERS = 2000
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)[:_MESSAGE_CHARACTERS]
+    except Exception:
+        return ""
+
+
+def describe(error: BaseException) -> str:
+    return _headline(type(error).__qualname__, message_of(error))
+
+
+def describe_record(record: Tree) -> str:
+    return _headline(record["classes"][0].partition(":")[2], record["message"])
+
+
+def _headline(qualname: str, message: str) -> str:
+    name = qualname.rpartition("<locals>.")[2]
+    return f"{name}: {message}" if message else name
+
+
+def to_record(error: BaseException, catalog: Catalog) -> Tree:
+    """Never fails: an argument that cannot be stored becomes its text, and such an attribute is left out."""
+    cls = type(error)
+    catalog.raised[class_name(cls)] = cls
+    record: dict[str, Tree] = {
+        "classes": [class_name(base) for base in cls.__mro__ if issubclass(base, BaseException)],
+        "in_app": cls.__module__ in catalog.modules,
+        "message": message_of(error),
+    }
+    if isinstance(error, BaseExceptionGroup):
+        record["args"] = [error.message]
+        record["members"] = [to_record(member, catalog) for member in error.exceptions]
+    elif models.is_validation_error(cls):
+        invalid: Any = error
+        problems = [{key: p[key] for key in ("type", "msg", "loc", "input")} for p in invalid.errors()]
+        record["args"] = [invalid.title, [{key: _or_text(p[key], catalog) for key in p} for p in problems]]
+    else:
+        record["args"] = [_or_text(argument, catalog) for argument in error.args]
+    record["attributes"] = {}
+    for name, value in _attributes(error):
+        with contextlib.suppress(Unstorable):
+            record["attributes"][name] = to_tree(value, catalog, name)
+    return record
+
+
+def _or_text(value: Any, catalog: Catalog) -> Tree:
+    with contextlib.suppress(Unstorable):
+        return to_tree(value, catalog, "argument")
+    with contextlib.suppress(Exception):
+        return str(value)[:_MESSAGE_CHARACTERS]
+    return type(value).__qualname__
+
+
+def _attributes(error: BaseException) -> Iterator[tuple[str, Any]]:
+    yield from vars(error).items()
+    if isinstance(error, BaseExceptionGroup):
+        return
+    for base in type(error).__mro__:  # slots, and the C fields of built-in errors such as OSError.filename
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                value = getattr(error, name, None)
+                if base.__module__ != "builtins" or (value is not None and (base, name) != (AttributeError, "obj")):
+                    yield name, value
+
+
+def from_record(record: Tree, catalog: Catalog) -> Exception:
+    try:
+        args = from_tree(record["args"], catalog)
+        if "members" in record:
+            args.append([from_record(member, catalog) for member in record["members"]])
+        error = _instantiate(_class_of(record, catalog), args)
+        for name, tree in record["attributes"].items():
+            value = from_tree(tree, catalog)
+            with contextlib.suppress(AttributeError, TypeError):
+                object.__setattr__(error, name, value)
+        return error
+    except (LookupError, TypeError) as damage:
+        raise Undecodable(f"its error record is damaged ({damage!r})") from None
+
+
+def _instantiate(cls: type[Exception], args: list[Any]) -> Exception:
+    if models.is_validation_error(cls):
+        return models.validation_error(cls, *args)
+    for base in cls.__mro__:
+        # The first constructor written in C lays the object out, and runs none of the user's code.
+        allocate = vars(base).get("__new__")
+        if isinstance(allocate, types.BuiltinFunctionType) and issubclass(base, BaseException):
+            with contextlib.suppress(TypeError):
+                error: Exception = allocate(cls, *args)
+                error.args = tuple(args)
+                return error
+    return _instantiate(_stand_in(class_name(cls), [cls.__mro__[1]]), args)
+
+
+def _class_of(record: Tree, catalog: Catalog) -> type[Exception]:
+    name = record["classes"][0]
+    module, _, qualname = name.partition(":")
+    nearby = [module_name(other) for other in sorted(catalog.modules)] if record["in_app"] else []
+    for candidate in (name, *(f"{other}:{qualname}" for other in nearby)):
+        if cls := _loaded_error(candidate, catalog):
+            return cls
+    if "<locals>" not in qualname and (record["in_app"] or module in sys.modules):
+        raise Undecodable(
+            f"it raised {qualname} (from {module}), and there is no such class now; "
+            f"if it was renamed, add app.register(NewName, formerly={qualname!r})"
+        )
+    # The call imported or defined the class itself, so no `except` clause can name it, though one can name a base.
+    return _stand_in(name, [cls for base in record["classes"][1:] if (cls := _loaded_error(base, catalog))])
+
+
+def _loaded_error(name: str, catalog: Catalog) -> type[Exception] | None:
+    module, _, qualname = name.partition(":")
+    found = catalog.raised.get(name) or catalog.registered(name) or loaded(module, qualname)
+    if found is None and (module in sys.modules or module == module_name("__main__")):
+        found = next((cls for cls in _descendants(Exception) if class_name(cls) == name), None)
+    return found if isinstance(found, type) and issubclass(found, Exception) else None
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    subclass: type
+    for subclass in reversed(cls.__subclasses__()):  # of two with one name, the newer
+        if "_stands_in" not in vars(subclass):
+            yield subclass
+            yield from _descendants(subclass)
+
+
+def _stand_in(name: str, bases: list[type]) -> type[Exception]:
+    module, _, qualname = name.partition(":")
+    namespace = {"__module__": module, "__qualname__": qualname, "_stands_in": True}
+    return type(qualname.rpartition(".")[2], tuple(bases) or (Exception,), namespace)

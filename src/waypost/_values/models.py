@@ -1,0 +1,54 @@
+"""What is particular to Pydantic. It is never imported here: a model in hand means that it is loaded."""
+
+import functools
+import sys
+from typing import Any
+
+from waypost._values.catalog import is_model
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter(cls: Any, field: str) -> Any:
+    return sys.modules["pydantic"].TypeAdapter(cls.model_fields[field].rebuild_annotation())
+
+
+def field_as_json(cls: Any, field: str, value: Any) -> str | None:
+    """Pydantic's own JSON for a field of a type that only it knows (a URL, say), if that comes back equal."""
+    if not is_model(cls) or field not in cls.model_fields:
+        return None
+    try:
+        text: str = _adapter(cls, field).dump_json(value, warnings=False).decode()
+        again = field_from_json(cls, field, text)
+        return text if type(again) is type(value) and again == value else None
+    except Exception:
+        return None
+
+
+def field_from_json(cls: Any, field: str, text: str) -> Any:
+    return _adapter(cls, field).validate_json(text)
+
+
+def build(cls: Any, fields: dict[str, Any], extra: dict[str, Any], private: dict[str, Any], given: set[str]) -> Any:
+    """Rebuilds a model without its validators, which have run once already and may not be safe to run twice."""
+    model = cls.__new__(cls)
+    model.__setstate__(
+        {
+            "__dict__": fields,
+            "__pydantic_fields_set__": given | set(extra),
+            "__pydantic_extra__": extra if extra or cls.model_config.get("extra") == "allow" else None,
+            "__pydantic_private__": private if cls.__private_attributes__ else None,
+        }
+    )
+    return model
+
+
+def is_validation_error(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("pydantic_core"), "ValidationError", None)
+
+
+def validation_error(cls: Any, title: str, problems: list[dict[str, Any]]) -> Exception:
+    """Pydantic's error is written in Rust, and this is the only way to make one."""
+    custom = sys.modules["pydantic_core"].PydanticCustomError
+    lines = [{"type": custom(p["type"], p["msg"]), "loc": p["loc"], "input": p["input"]} for p in problems]
+    error: Exception = cls.from_exception_data(title, lines)
+    return error

@@ -1,0 +1,6 @@
+"""Tools for testing workflows."""
+
+from waypost.testing._crashtest import assert_survives_crashes, crashtest
+from waypost.testing._findings import CrashReport, Trial
+
+__all__ = ["CrashReport", "Trial", "assert_survives_crashes", "crashtest"]

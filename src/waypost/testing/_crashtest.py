@@ -1,0 +1,232 @@
+"""Kills a workflow at every point in turn, resumes it, and judges what its processes really did."""
+
+import asyncio
+import inspect
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from waypost import _loading
+from waypost._client import Client
+from waypost._errors import UnknownRun, UsageError
+from waypost._handles import definition_of
+from waypost._journal import report
+from waypost._journal.explanation import Situation
+from waypost._journal.records import Call
+from waypost._journal.states import Kind, Reason
+from waypost._policy.durations import Duration, seconds
+from waypost._runtime.definitions import WorkflowDefinition
+from waypost._runtime.signatures import Arguments
+from waypost._values import failures
+from waypost.testing._findings import CrashReport, Trial
+
+WARNING = "The crash test REALLY CALLS this workflow's steps and effects, many times. Point them at test doubles."
+
+_RUN = "crashtest"
+
+
+class _Event(NamedTuple):
+    what: str
+    subject: str
+    key: str | None
+    fatal: bool
+
+
+@dataclass
+class _Life:
+    """One process: what it traced, the store as it left it, and how it ended if that was not as planned."""
+
+    events: list[_Event]
+    situation: Situation | None
+    mishap: str | None
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self.situation.calls) if self.situation else []
+
+    def named(self, what: str) -> list[_Event]:
+        return [event for event in self.events if event.what == what]
+
+
+class CrashTest:
+    def __init__(
+        self,
+        workflow: WorkflowDefinition,
+        arguments: Arguments,
+        reset: Callable[[], object] | None,
+        check: Callable[..., object] | None,
+        timeout: Duration,
+    ) -> None:
+        self._workflow = workflow
+        self._input = workflow.home.codec.store_arguments(arguments).hex()
+        self._reset = reset
+        self._check = check
+        self._timeout_seconds = seconds(timeout, "The timeout")
+        self._usual: Counter[str] = Counter()
+        self._usual_status = ""
+
+    def run(self, progress: Callable[..., object]) -> CrashReport:
+        with tempfile.TemporaryDirectory(prefix="waypost-crashtest-") as scratch:
+            self._start_afresh()
+            life = self._live(Path(scratch, "uncrashed"), None)
+            if life.mishap or not life.situation:
+                raise UsageError(f"{self._workflow.name} does not run even without a crash: {life.mishap}")
+            self._usual = Counter(event.subject for event in life.named("after effect"))
+            self._usual_status = life.situation.run.status
+            uncrashed = self._judged(Trial("never", "(not resumed)", "", None), life)
+            points = sum(event.what != "step" for event in life.events)
+            trials = []
+            for point in range(1, points + 1):
+                progress(total=points, completed=point - 1)
+                trials.append(self._trial(Path(scratch, str(point)), point))
+            progress(completed=points)
+        return CrashReport(self._workflow.name, uncrashed, trials)
+
+    def _start_afresh(self) -> None:
+        try:
+            _call(self._reset)
+        except Exception as error:
+            raise UsageError(f"The reset hook raised {failures.describe(error)}") from error
+
+    def _trial(self, directory: Path, point: int) -> Trial:
+        self._start_afresh()
+        first, second = self._live(directory, point), self._live(directory, None)
+        killed = next((event for event in first.events if event.fatal), None)
+        last = first.calls[-1] if first.calls else None
+        trial = Trial(
+            point=f"{killed.what} {killed.subject}".replace("commit ", "committing ") if killed else "(ended earlier)",
+            resumed_from=f"call {last.number}, {last.name}" if last else "the start",
+            status="",
+            reason=None,
+            problems=[first.mishap] if first.mishap else [],
+        )
+        cut_short = Counter(event.subject for event in first.named("step"))
+        cut_short -= Counter(call.name for call in first.calls if call.kind is Kind.STEP)
+        trial.ran_twice = list((cut_short & Counter(event.subject for event in second.named("step"))).elements())
+        self._compare_effects(trial, first, second)
+        return self._judged(trial, second)
+
+    def _compare_effects(self, trial: Trial, first: _Life, second: _Life) -> None:
+        ledger = {call.entry.key: call for call in first.calls + second.calls if call.entry}
+        before, after = first.named("after effect"), second.named("after effect")
+        counts = Counter(subject for subject, _ in {(event.subject, event.key) for event in before + after})
+
+        def digest(event: _Event) -> str | None:
+            return ledger[event.key].digest if event.key in ledger else None
+
+        for event in after:
+            earlier = [other for other in before if other.subject == event.subject]
+            if any(other.key == event.key for other in earlier):
+                if event.key in ledger and ledger[event.key].ledger.idempotent_seconds:
+                    trial.resent.append(event.subject)
+                    continue
+                how = "its lookup said that the first had not happened, and it is not idempotent"
+            elif counts[event.subject] > self._usual[event.subject] and any(
+                digest(other) in (None, digest(event)) for other in earlier
+            ):
+                how = "the second time under another key"
+            else:
+                continue
+            trial.repeated.append(event.subject)
+            trial.problems.append(f"{event.subject} was carried out twice: {how}.")
+
+    def _judged(self, trial: Trial, life: _Life) -> Trial:
+        if life.situation:
+            run = life.situation.run
+            trial.status, trial.reason = str(run.status), run.reason and str(run.reason)
+            if run.reason is Reason.DIVERGED or (
+                run.status != self._usual_status and run.reason is not Reason.IN_DOUBT
+            ):
+                trial.problems.append(report.cause(life.situation))
+        if life.mishap:
+            trial.problems.append(life.mishap)
+        try:
+            wants_trial = self._check is not None and inspect.signature(self._check).parameters
+            if _call(self._check, *([trial] if wants_trial else [])) is False:
+                trial.problems.append("The check returned False.")
+        except BaseException as error:  # pytest.fail raises no Exception
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            trial.problems.append(f"The check raised {failures.describe(error)}")
+        return trial
+
+    def _live(self, directory: Path, kill_at: int | None) -> _Life:
+        directory.mkdir(exist_ok=True)
+        store, trace, log = directory / "state.db", directory / "trace", directory / "log"
+        trace.write_bytes(b"")
+        plan = {"target": self._workflow.location, "run": _RUN, "input": self._input, "kill_at": kill_at}
+        plan |= {"store": str(store), "trace": str(trace)}
+        command = [sys.executable, "-P", "-m", "waypost.testing._subject"]
+        try:
+            with log.open("wb") as output:
+                text = json.dumps({**plan, "path": sys.path}).encode()
+                ended = subprocess.run(command, input=text, stdout=output, stderr=output, timeout=self._timeout_seconds)
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            mishap = f"its process exited with {ended.returncode}: {last_words}" if ended.returncode else None
+        except subprocess.TimeoutExpired:
+            mishap = f"its process took more than {self._timeout_seconds:g} seconds"
+        events = [_Event(*json.loads(line)) for line in trace.read_bytes().splitlines()]
+        return _Life(events, _situation(store), None if any(event.fatal for event in events) else mishap)
+
+
+def _situation(store: Path) -> Situation | None:
+    if not store.exists():
+        return None
+    with Client(store) as client:
+        try:
+            return client.explain(_RUN)._situation
+        except UnknownRun:
+            return None
+
+
+def _call(hook: Callable[..., object] | None, *args: object) -> object:
+    result = hook(*args) if hook else None
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def crashtest(
+    workflow: Callable[..., Any] | str,
+    input: Mapping[str, Any] | None = None,
+    *,
+    reset: Callable[[], object] | None = None,
+    check: Callable[..., object] | None = None,
+    timeout: Duration = 120,
+) -> CrashReport:
+    """Kills `workflow` before and after every commit and effect in turn, and resumes it each time.
+
+    It runs in real subprocesses on a scratch store, and really calls its effects. `workflow` is one that a file
+    defines at its top level, or "FILE:WORKFLOW"; `input` has its arguments by name. `reset()` is called before each
+    trial, and `check()` or `check(trial)` after it, both in this process. A check fails by raising or returning False.
+    """
+    if isinstance(workflow, str):
+        definition = _loading.target(workflow, None).workflow
+    elif isinstance(found := definition_of(workflow), WorkflowDefinition):
+        definition = found
+    else:
+        raise UsageError(f'crashtest takes a workflow or "FILE:WORKFLOW", not {workflow!r}.')
+    args, kwargs = definition.signature.unbind(dict(input or {}))
+    test = CrashTest(definition, definition.signature.bind(args, kwargs), reset, check, timeout)
+    print(WARNING, file=sys.stderr)
+    return test.run(lambda **_: None)
+
+
+def assert_survives_crashes(
+    workflow: Callable[..., Any] | str,
+    input: Mapping[str, Any] | None = None,
+    *,
+    reset: Callable[[], object] | None = None,
+    check: Callable[..., object] | None = None,
+    timeout: Duration = 120,
+) -> CrashReport:
+    """Like `crashtest`, but raises AssertionError with the report unless it is clean."""
+    __tracebackhide__ = True
+    found = crashtest(workflow, input, reset=reset, check=check, timeout=timeout)
+    if not found.ok:
+        raise AssertionError(f"{found.workflow} does not survive every crash:\n{found}")
+    return found
