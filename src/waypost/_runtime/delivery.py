@@ -1,6 +1,5 @@
 """Takes one effect from its committed intent to a recorded outcome, through doubt if need be."""
 
-import asyncio
 import functools
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from waypost._policy import doubt
 from waypost._policy.doubt import Action, Stuck, Wait
 from waypost._runtime import context
 from waypost._runtime.definitions import EffectDefinition
-from waypost._runtime.drivers import Driver, current_task
+from waypost._runtime.drivers import Driver
 from waypost._runtime.engine import Lease
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.signatures import Arguments
@@ -167,10 +166,6 @@ class Delivery:
         token = context.place.set(inside)
         try:
             return await self._driver.invoke(function, self._effect.timeout_seconds)
-        except asyncio.CancelledError as cancelled:
-            if (task := current_task()) and task.cancelling():
-                raise
-            return Outcome(error=cancelled)  # something that the body awaited was cancelled; we were not
         finally:
             context.leave(token)
 

@@ -33,6 +33,9 @@ class Driver(Protocol):
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` to its end. A cancellation is put off."""
 
+    def firm(self) -> "Driver":
+        """This colour with every cancellation put off, for an effect between its intent and its outcome."""
+
     async def give_way(self) -> None:
         """Lets other tasks run, and any cancellation arrive."""
 
@@ -116,6 +119,9 @@ class BlockingDriver:
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         return await work
 
+    def firm(self) -> Driver:
+        return self
+
     async def give_way(self) -> None:
         raise_pending_cancellation()
 
@@ -129,15 +135,33 @@ class _Firm(asyncio.Future[None]):
     def cancel(self, msg: Any = None) -> bool:
         return False
 
-    async def outlast(self) -> None:
-        try:
-            await self
-        except asyncio.CancelledError:
-            if task := asyncio.current_task():
-                _put_off.add(task)
+
+async def _outlast(future: asyncio.Future[None]) -> None:
+    try:
+        await future
+    except asyncio.CancelledError:
+        if task := asyncio.current_task():
+            _put_off.add(task)
+
+
+async def _captured(work: Coroutine[Any, Any, Any]) -> Outcome:
+    """Keeps even SystemExit and KeyboardInterrupt for the caller. A task would throw them out of the loop."""
+    try:
+        return Outcome(await work)
+    except BaseException as error:
+        return Outcome(error=error)
 
 
 class AsyncDriver:
+    def _future(self) -> asyncio.Future[None]:
+        return asyncio.get_running_loop().create_future()
+
+    async def _until(self, future: asyncio.Future[None]) -> None:
+        await future
+
+    def firm(self) -> Driver:
+        return _FIRM
+
     async def commit(self, store: Store, work: Work[T], *, alone: bool) -> T:
         if alone:
             try:
@@ -147,7 +171,7 @@ class AsyncDriver:
         done = _Firm()
         job = Job(work, done)
         store.committer.submit(job)
-        await done.outlast()
+        await _outlast(done)
         return job.result()
 
     async def invoke(self, function: Callable[[], Any], timeout: float | None = None) -> Outcome:
@@ -163,7 +187,7 @@ class AsyncDriver:
 
     async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
         loop = asyncio.get_running_loop()
-        woken = loop.create_future()
+        woken = self._future()
 
         def wake() -> None:
             if not woken.done():
@@ -176,25 +200,46 @@ class AsyncDriver:
         signal.listeners.add(listener)
         timer = loop.call_later(seconds if signal.version == seen else 0, wake)
         try:
-            await woken
+            await self._until(woken)
         finally:
             timer.cancel()
             signal.listeners.discard(listener)
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         done = _Firm()
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(_captured(work))
         task.add_done_callback(lambda _: done.set_result(None))
-        await done.outlast()
-        return task.result()
+        await _outlast(done)
+        result: T = task.result().unwrap()
+        return result
 
     async def give_way(self) -> None:
         raise_pending_cancellation()
         await asyncio.sleep(0)
 
     async def take_turn(self, turnstile: Turnstile, position: int) -> None:
-        await turnstile.wait(position)
+        await self._until(turnstile.join(position, self._future()))
+
+
+class _FirmDriver(AsyncDriver):
+    def _future(self) -> asyncio.Future[None]:
+        return _Firm()
+
+    async def _until(self, future: asyncio.Future[None]) -> None:
+        await _outlast(future)
+
+    async def invoke(self, function: Callable[[], Any], timeout: float | None = None) -> Outcome:
+        return await self.shield(self._invoke(function, timeout))
+
+    async def _invoke(self, function: Callable[[], Any], timeout: float | None) -> Outcome:
+        try:
+            return await super().invoke(function, timeout)
+        except asyncio.CancelledError as cancelled:
+            if (task := asyncio.current_task()) and task.cancelling():  # the loop is shutting down
+                raise
+            return Outcome(error=cancelled)  # something that the function awaited was cancelled
 
 
 BLOCKING = BlockingDriver()
 ASYNC = AsyncDriver()
+_FIRM = _FirmDriver()

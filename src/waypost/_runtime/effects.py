@@ -30,10 +30,10 @@ async def perform(driver: Driver, effect: EffectDefinition, branch: Branch, argu
     execution = branch.execution
     fingerprint = effect.fingerprint(arguments)
     request = branch.request(Kind.EFFECT, effect.name, fingerprint.digest)
-    sender = _Sender(driver, execution, effect, arguments, alone=request.twin is None)
+    sender = _Sender(driver.firm(), execution, effect, arguments)
     if recorded := await claims.admit(driver, execution, request, fingerprint):
         with execution.unfinished:
-            return claims.hand_over(branch, *await driver.shield(sender.resume(recorded)))
+            return claims.hand_over(branch, *await sender.resume(recorded))
 
     draft = _draft(execution, effect, request, fingerprint, arguments)
     while True:
@@ -41,7 +41,7 @@ async def perform(driver: Driver, effect: EffectDefinition, branch: Branch, argu
         with execution.unfinished:
             if execution.closing:
                 raise Sealed
-            if finished := await driver.shield(sender.begin(draft)):
+            if finished := await sender.begin(draft):
                 return claims.hand_over(branch, *finished)
         await once.await_holder(driver, execution, effect, draft, arguments)
 
@@ -65,13 +65,12 @@ class _Sender:
     execution: Execution
     effect: EffectDefinition
     arguments: Arguments
-    alone: bool
 
     async def begin(self, draft: Call) -> tuple[Call, Outcome] | None:
         """None if another call holds the `once_per` key and has no outcome yet."""
         with self.execution.in_flight:
             intend = functools.partial(self._intend, draft)
-            call = await self.execution.write(self.driver, intend, f"the intent of {draft.name}", alone=self.alone)
+            call = await self.execution.write(self.driver, intend, f"the intent of {draft.name}")
             if call is None:
                 return None
             delivery = self._delivery(call)
@@ -100,8 +99,7 @@ class _Sender:
         return call
 
     def _delivery(self, call: Call) -> Delivery:
-        write = functools.partial(self.execution.write, alone=self.alone)
-        return Delivery(self.driver, self.effect, call, self.arguments, self.execution.lease, write)
+        return Delivery(self.driver, self.effect, call, self.arguments, self.execution.lease, self.execution.write)
 
     async def _finish(self, delivery: Delivery, *, replayed: bool) -> tuple[Call, Outcome]:
         call, execution = delivery.call, self.execution

@@ -100,9 +100,7 @@ class Execution:
         self.changed.notify()
         self.ended.notify()
 
-    async def write(
-        self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False, alone: bool = True
-    ) -> T:
+    async def write(self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False) -> T:
         """Commits `work`, or seals the execution: workflow code must not see a store's failure as a call's."""
         values: list[Call] = []
 
@@ -114,7 +112,9 @@ class Execution:
             return work(tx)
 
         try:
-            return await self.lease.write(driver, with_values, subject, progress=progress, alone=alone)
+            return await self.lease.write(
+                driver, with_values, subject, progress=progress, alone=self.in_flight.count < 2
+            )
         except (runs.Superseded, StoreError) as trouble:
             self.stop(trouble)
             raise Sealed from None

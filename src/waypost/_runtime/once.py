@@ -59,7 +59,7 @@ async def await_holder(
         with execution.in_flight, engine.reserve(run.id) as free:
             if free and not taken:
                 with execution.unfinished:
-                    obstacle = await driver.shield(_settle(driver, execution, effect, run, call.number, live))
+                    obstacle = await _settle(driver.firm(), execution, effect, run, call.number, live)
             else:
                 await driver.wait(execution.changed, execution.changed.version, TICK_SECONDS)
         theirs = f"{call.name} (call {call.number} of run {run.id})"

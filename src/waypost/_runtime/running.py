@@ -165,7 +165,7 @@ class Runner:
                 if not (isinstance(stop, Sealed) and execution.sealed):
                     execution.stop(stop)
             if not execution.released:
-                await driver.shield(execution.leave(driver))
+                await execution.leave(driver.firm())
         return outcome
 
     def _result(self, run: Run) -> Any:

@@ -44,7 +44,6 @@ async def perform(step: StepDefinition, driver: Driver, args: tuple[Any, ...], k
             lambda tx: calls.insert(tx, execution.lease.run_id, call),
             f"the outcome of {step.name}",
             progress=True,
-            alone=request.twin is None,
         )
     raise_pending_cancellation()
     await claims.keep_order(driver, execution, call, replayed=False)

@@ -24,14 +24,14 @@ class Turnstile:
     def __init__(self) -> None:
         self.waiting: dict[asyncio.AbstractEventLoop, list[tuple[int, int, asyncio.Future[None]]]] = {}
 
-    async def wait(self, position: int) -> None:
-        loop = asyncio.get_running_loop()
+    def join(self, position: int, turn: asyncio.Future[None]) -> asyncio.Future[None]:
+        """Resolves `turn` when it has come."""
+        loop = turn.get_loop()
         if loop not in self.waiting:
             self.waiting[loop] = []
             loop.call_soon(self._open, loop)
-        turn = loop.create_future()
         heapq.heappush(self.waiting[loop], (position, id(turn), turn))
-        await turn
+        return turn
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> None:
         if not self.waiting[loop]:

@@ -1,0 +1,220 @@
+import asyncio
+import inspect
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import waypost
+
+from support.project import finish
+from support.world import notes
+
+
+@pytest.fixture
+def app():
+    app = waypost.App("test", store="memory:")
+    yield app
+    app.close()
+
+
+def plain(order: str, cents: int = 5) -> int:
+    """Says what it does."""
+    return cents
+
+
+async def awaited(order: str, cents: int = 5) -> int:
+    """Says what it does."""
+    return cents
+
+
+@pytest.mark.parametrize("kind", ["step", "effect", "workflow"])
+@pytest.mark.parametrize("function", [plain, awaited])
+def test_a_decorator_keeps_colour_signature_and_docstring(app, kind, function):
+    for handle in (getattr(app, kind)(function), getattr(app, kind)(name="other")(function)):
+        assert inspect.isfunction(handle)
+        assert inspect.iscoroutinefunction(handle) == (function is awaited)
+        assert inspect.signature(handle) == inspect.signature(function)
+        assert (handle.__name__, handle.__doc__) == (function.__name__, function.__doc__)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"ignore": ["oder"]}, "names 'oder', but its arguments are: order, cents"),
+        ({"ignore": "order"}, "a list of argument names"),
+        ({"once_per": "{oder}"}, "names 'oder'"),
+        ({"once_per": "order"}, "one key for every call"),
+        ({"once_per": "{order"}, "no valid format string"),
+        ({"once_per": "{order}", "unrecorded": ["order"]}, "cannot use the unrecorded order"),
+        ({"once_per": lambda customer: 1}, "names 'customer'"),
+        ({"match_on": awaited}, "must be a plain `def`"),
+        ({"idempotent": "yes"}, "a number of seconds or a timedelta"),
+        ({"timeout": 0}, "more than zero"),
+        ({"arrives_within": float("nan")}, "zero or more"),
+        ({"rejected_on": KeyError}, "a list of exception classes"),
+        ({"idempotant": True}, "has no option idempotant="),
+        ({"name": ""}, "1 to 256 characters"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused_where_they_are_declared(app, options, complaint):
+    with pytest.raises(waypost.UsageError, match=complaint):
+        app.effect(**options)(plain)
+
+
+def test_functions_that_cannot_be_recorded_are_refused(app):
+    def generator():
+        yield
+
+    app.step(timeout=timedelta(minutes=1))(plain)
+    for declare, complaint in [
+        (lambda: app.step(generator), "is a generator"),
+        (lambda: app.step(lambda: 1), "needs name="),
+        (lambda: app.step("name"), "options by keyword"),
+        (lambda: app.step(name="plain")(awaited), "already has a step named plain"),
+        (lambda: app.step(app.effect(plain)), "only one thing"),
+        (lambda: app.effect(plain).lookup(awaited), "must be a plain `def`"),
+    ]:
+        with pytest.raises(waypost.UsageError, match=complaint):
+            declare()
+
+
+NESTED = """
+    @app.step
+    async def inner(): return note("inner")
+
+    @app.effect
+    async def pay(): note("bank")
+
+    @app.step
+    async def outer(paying): return await (pay if paying else inner)()
+
+    @app.workflow
+    async def main(paying=False): return await outer(paying)
+"""
+
+
+def test_a_step_called_from_a_step_is_a_plain_call(project):
+    project.write(NESTED)
+    assert project.call() is True
+    assert project.states() == [("outer", "done")]
+
+
+def test_an_effect_called_from_a_step_names_the_fix(project):
+    project.write(NESTED)
+    with pytest.raises(waypost.RunFailed, match=r"called from the step outer.*call it from the workflow"):
+        project.call(True)
+    assert notes("bank") == []
+
+
+def test_calls_outside_any_run_are_refused(project):
+    agent = project.load(NESTED)
+    for handle, complaint in [
+        (agent.inner, "outside any run"),
+        (agent.pay, "standalone=True"),
+        (agent.main, r"\.run\("),
+    ]:
+        with pytest.raises(waypost.UsageError, match=complaint):
+            finish(handle())
+    assert not Path(".waypost").exists()
+
+
+def test_a_thread_pool_that_lost_the_run_is_told_how_to_keep_it(app):
+    step = app.step(plain)
+
+    @app.workflow
+    def main():
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(step, "A").result()
+
+    with pytest.raises(waypost.RunFailed, match="copy_context"):
+        main.run("r")
+
+
+def test_an_id_belongs_to_one_workflow_and_one_input(app):
+    first, second = app.workflow(plain), app.workflow(awaited)
+    assert first.run("r", "A", 7) == first.run("r", cents=7, order="A") == first.resume("r") == first.run("r") == 7
+    with pytest.raises(waypost.UsageError, match="other input"):
+        first.run("r", "A", 8)
+    with pytest.raises(waypost.UsageError, match="belongs to a run of plain"):
+        asyncio.run(second.run("r", "A", 7))
+    with pytest.raises(waypost.UnknownRun):
+        first.resume("unknown")
+
+
+@pytest.mark.parametrize("run_id", ["", " ", "x" * 257, "a\0b", "a\nb", "\ud800", 17, None])
+def test_bad_ids_are_refused(app, run_id):
+    with pytest.raises(waypost.UsageError, match="run id"):
+        app.workflow(plain).run(run_id, "A")
+    assert waypost.Client(app).list() == []
+
+
+def test_start_queues_a_run_without_driving_it(project):
+    agent = project.load(NESTED)
+    assert finish(agent.main.start("r", False)) == finish(agent.main.start("r", False)) == "r"
+    assert (project.explain()["status"], notes("inner")) == ("queued", [])
+    assert project.run().json is True
+
+
+def test_every_kind_of_parameter_is_recorded_and_sent(app):
+    @app.effect(ignore=["trace"])
+    def send(first, /, second=2, *rest, flag=False, **more):
+        return [first, second, rest, flag, more]
+
+    @app.workflow
+    def main():
+        return [send(1), send(1, 3, 4, 5, flag=True, trace="t", run_id="x")]
+
+    assert main.run("r") == [[1, 2, (), False, {}], [1, 3, (4, 5), True, {"trace": "t", "run_id": "x"}]]
+
+
+def test_a_memory_store_is_private_and_leaves_no_file(app):
+    main = app.workflow(plain)
+    main.run("r", "A", 1)
+    assert waypost.Client(app).explain("r").status == "completed"
+    app.use_store("memory:")
+    assert main.run("r", "A", 2) == 2
+    assert list(Path().iterdir()) == []
+
+
+def test_a_stop_can_cross_a_process_pool():
+    again = pickle.loads(pickle.dumps(waypost.RunBlocked("text", "r", "in_doubt")))
+    assert (type(again), str(again), again.run_id, again.reason) == (waypost.RunBlocked, "text", "r", "in_doubt")
+
+
+def test_importing_waypost_loads_nothing_heavy():
+    code = "import sys, waypost; print(*{'msgspec', 'rich', 'typer', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_users_see_their_own_types():
+    Path("user.py").write_text(
+        inspect.cleandoc("""
+        from typing import assert_type
+        import waypost
+        app = waypost.App("a")
+        @app.step
+        def read(order: str) -> int: return 1
+        @app.effect(idempotent=True)
+        async def pay(cents: int) -> bytes: return b""
+        @pay.lookup
+        async def _(cents: int) -> waypost.Happened[bytes] | None: return None
+        @app.workflow(name="x")
+        async def main(order: str) -> bytes: return await pay(read(order))
+        @app.workflow
+        def other(order: str) -> int: return read(order)
+        async def use() -> None:
+            assert_type(await main.run("id", "A"), bytes)
+            assert_type(await main.start("id", order="A"), str)
+            assert_type(other.run("id", "A"), int)
+            assert_type(other.start("id", "A"), str)
+            await main.run("id", 5)  # type: ignore[arg-type]
+            await pay("5")  # type: ignore[arg-type]
+    """)
+    )
+    checked = subprocess.run([sys.executable, "-m", "mypy", "--strict", "user.py"], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout

@@ -1,0 +1,186 @@
+import contextlib
+import os
+import signal
+import sqlite3
+
+import pytest
+
+import waypost
+
+from support.project import KILLED, ended, finish
+from support.world import note, notes, until_sync
+
+GATED = """
+    @app.step
+    async def think():
+        note("thinking", os.getpid())
+        $THINK
+        return os.getpid()
+
+    @app.effect
+    async def pay(pid):
+        note("sending", os.getpid())
+        $PAY
+        return note("bank", pid)
+
+    @app.effect
+    async def mail():
+        note("mail", os.getpid())
+
+    @app.workflow
+    async def main():
+        paid = await pay(await think())
+        await mail()
+        return paid
+"""
+
+
+def pause(process):
+    """Stops a process, at a moment when it is not inside a transaction."""
+    while True:
+        process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        with contextlib.closing(sqlite3.connect(".waypost/state.db", timeout=0)) as probe:
+            try:
+                return probe.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                process.send_signal(signal.SIGCONT)
+
+
+def dump():
+    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store:
+        return list(store.iterdump())
+
+
+def test_an_owner_that_wakes_after_a_takeover_writes_nothing_and_sends_nothing(project):
+    project.environment["WAYPOST_LEASE"] = "1"
+    project.write(GATED, THINK="if first_time('slow'): await until('go')", PAY="")
+    first = project.begin()
+    until_sync("slow")
+    pause(first)
+    second = project.run().json
+    before = dump()
+    note("go")
+    first.send_signal(signal.SIGCONT)
+    assert ended(first).json == second != first.pid
+    assert notes("bank") == notes("mail") == [second]
+    assert dump() == before
+
+
+def test_an_expired_lease_is_no_proof_that_a_payment_cannot_arrive(project):
+    project.environment["WAYPOST_LEASE"] = "1"
+    lookup = "\n    @pay.lookup\n    async def _(pid): return waypost.Happened(pid) if notes('bank') else None"
+    source = GATED.replace("@app.effect\n    async def pay", "@app.effect(arrives_within=0)\n    async def pay")
+    project.write(source + lookup, THINK="", PAY="await until('go')")
+    first = project.begin()
+    until_sync("sending")
+    pause(first)
+    assert "has not ended" in project.run(exits=4).err
+    note("go")
+    first.send_signal(signal.SIGCONT)
+    ended(first, exits=4)
+    assert notes("mail") == []
+    assert project.run().json == first.pid
+    assert notes("bank") == [first.pid]
+
+
+def test_processes_that_start_one_run_on_a_new_store_share_one_execution(project):
+    project.write("\n    note('loaded'); until_sync('start')" + GATED, THINK="await nap(0.2)", PAY="")
+    processes = [project.begin() for _ in range(4)]
+    until_sync(lambda: len(notes("loaded")) == 4)
+    note("start")
+    results = [ended(process) for process in processes]
+    assert [result.json for result in results] == notes("thinking") * 4 == notes("bank") * 4
+    assert sum("Created the store" in result.err for result in results) == 1
+
+
+def test_callers_in_one_process_share_one_execution(project):
+    project.write(
+        GATED + "\n    async def both(): return await together(lambda: main.run('r'), lambda: main.run('r'))",
+        THINK="await nap(0.1)",
+        PAY="",
+    )
+    assert finish(project.load().both()) == [os.getpid()] * 2
+    assert len(notes("thinking")) == len(notes("bank")) == 1
+
+
+def test_a_tool_that_blocks_for_ten_leases_keeps_its_run(project):
+    project.environment["WAYPOST_LEASE"] = "0.6"
+    project.write(GATED, THINK="time.sleep(6)", PAY="")
+    first = project.begin()
+    until_sync("thinking")
+    second = project.begin()
+    assert project.explain()["verdict"] == "running"
+    assert ended(first).json == ended(second).json == first.pid
+    assert notes("thinking") == [first.pid]
+
+
+def test_a_waiter_takes_over_from_a_dead_owner_without_waiting_for_its_lease(project):
+    project.environment["WAYPOST_LEASE"] = "3600"
+    project.write("\n    note('loaded')" + GATED, THINK="if first_time('slow'): await until('never')", PAY="")
+    first = project.begin()
+    until_sync("slow")
+    second = project.begin()
+    until_sync(lambda: len(notes("loaded")) == 2)
+    first.kill()
+    assert ended(second).json == second.pid
+
+
+def test_a_forked_child_does_not_keep_its_dead_parent_alive(project):
+    project.environment["WAYPOST_LEASE"] = "3600"
+    fork = "if first_time('forked'): os.fork() or (os.closerange(0, 4), until_sync('go'), os._exit(0)); die()"
+    project.write(GATED, THINK=fork, PAY="")
+    try:
+        project.run(exits=KILLED)
+        assert [project.run().json] == notes("bank")
+    finally:
+        note("go")
+
+
+def test_an_app_that_was_used_before_a_fork_works_on_both_sides(sync_project):
+    script = """
+    main.run("before")
+    if (child := os.fork()) == 0:
+        main.run("child")
+        os._exit(0)
+    main.run("parent")
+    sys.exit(os.waitpid(child, 0)[1])
+    """
+    sync_project.write(GATED + script, THINK="", PAY="")
+    ended(sync_project.spawn("-W", "ignore", "agent.py"))
+    assert [run["status"] for run in sync_project.waypost("list", "--json").json] == ["completed"] * 3
+
+
+def test_a_run_that_kills_its_process_every_time_is_blocked_and_others_go_on(project):
+    project.write(GATED, THINK="if waypost.run_id() == 'r' and not notes('mended'): die()", PAY="")
+    for _ in range(5):
+        project.run(exits=KILLED)
+    assert "died 5 times" in project.run(exits=4).err
+    assert (project.explain()["reason"], len(notes("thinking"))) == ("crash_loop", 5)
+    project.run("another")
+    note("mended")
+    project.run()
+
+
+def test_crashes_with_progress_between_them_are_no_crash_loop(sync_project):
+    sync_project.write("""
+        @app.step
+        async def work(n): die_once(f"step{n}")
+
+        @app.workflow
+        async def main():
+            for n in range(7): await work(n)
+    """)
+    for _ in range(7):
+        sync_project.run(exits=KILLED)
+    sync_project.run()
+
+
+def test_a_live_run_cannot_be_resolved(sync_project):
+    sync_project.write(GATED, THINK="", PAY="await until('go')")
+    process = sync_project.begin()
+    until_sync("sending")
+    with sync_project.client() as client, pytest.raises(waypost.UsageError, match="sending"):
+        client.resolve("r", 2, abandon=True)
+    note("go")
+    ended(process)

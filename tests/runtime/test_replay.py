@@ -1,0 +1,462 @@
+import pytest
+
+import waypost
+
+from support.project import KILLED, finish
+from support.world import note, notes
+
+TOOLS = """
+    @app.step
+    async def read(what=None):
+        note("reads", str(what))
+        return os.urandom(4).hex()
+
+    @app.step
+    async def other():
+        note("others")
+
+    @app.effect
+    async def pay(cents, to="ann"):
+        return note("bank", cents)
+
+    @app.effect
+    async def mail(text):
+        note("mail", text)
+
+    def interrupt():
+        if first_time("interrupted"):
+            raise SystemExit
+"""
+
+
+def interrupted(project, source):
+    """Runs a workflow as far as its `interrupt()`."""
+    project.write(TOOLS + source)
+    with pytest.raises(SystemExit):
+        project.call()
+
+
+def diverged(project):
+    with pytest.raises(waypost.RunBlocked) as blocked:
+        project.call()
+    assert blocked.value.reason == "diverged"
+    return str(blocked.value)
+
+
+def test_recorded_calls_do_not_run_again_and_equal_calls_keep_their_order(project):
+    project.write(
+        TOOLS
+        + """
+    @app.workflow
+    async def main():
+        seen = note("seen", [await read("a"), await read("a"), await pay(1), await pay(1), await read(what="a")])
+        die_once()
+        return seen
+    """
+    )
+    project.run(exits=KILLED)
+    assert project.run().json == project.run().json == notes("seen")[0]
+    assert (len(set(notes("seen")[0])), notes("reads"), notes("bank")) == (4, ["a"] * 3, [1, 1])
+
+
+def test_calls_are_known_by_name_and_arguments_and_not_by_position_or_spelling(project):
+    interrupted(
+        project,
+        """
+    @app.workflow
+    async def main():
+        await other(); await read({"a": 1, "b": {2, 3}}); await pay(1, "bo")
+        interrupt()
+    """,
+    )
+    project.edit(
+        """await other(); await read({"a": 1, "b": {2, 3}}); await pay(1, "bo")""",
+        """await pay(to="bo", cents=1); await read(what={"b": {3, 2}, "a": 1})""",
+    )
+    project.call()
+    assert (len(notes("reads")), notes("bank")) == (1, [1])
+
+
+def test_an_added_step_of_another_name_is_tolerated(project):
+    interrupted(
+        project,
+        """
+    @app.workflow
+    async def main():
+        await read(); await pay(1); interrupt()
+    """,
+    )
+    project.edit("await read();", "await other(); await read();")
+    project.call()
+    assert (len(notes("others")), len(notes("reads")), notes("bank")) == (1, 1, [1])
+
+
+def test_an_effect_with_other_arguments_blocks_and_the_report_compares_them(project):
+    interrupted(
+        project,
+        """
+    @app.workflow
+    async def main():
+        await pay(100, to="ann"); interrupt()
+    """,
+    )
+    project.edit("pay(100,", "pay(900,")
+    report = diverged(project)
+    assert ["cents", "100", "900", "<-", "differs"] in [line.split() for line in report.splitlines()]
+    assert [row["same"] for row in project.explain()["differences"]] == [False, True]
+    project.edit("pay(900,", "pay(100,")
+    project.call()
+    assert notes("bank") == [100]
+
+
+@pytest.mark.parametrize("instead", ["await mail('hi')", "return", "raise KeyError"])
+def test_nothing_new_happens_and_the_run_cannot_end_while_an_effect_is_unclaimed(project, instead):
+    interrupted(
+        project,
+        """
+    @app.workflow
+    async def main():
+        await pay(100)
+        interrupt()
+    """,
+    )
+    project.edit("await pay(100)", instead)
+    assert "without making call 1 (pay)" in diverged(project)
+    assert notes("mail") == []
+
+
+def test_a_step_with_other_arguments_blocks(project):
+    interrupted(
+        project,
+        """
+    @app.workflow
+    async def main():
+        await read(time.time()); interrupt()
+    """,
+    )
+    assert "other arguments than call 1" in diverged(project)
+    assert len(notes("reads")) == 1
+
+
+def test_two_chains_that_finish_in_the_opposite_order_each_get_their_own_results(project):
+    project.write(
+        TOOLS
+        + """
+    @app.step
+    async def begin(name):
+        if name == "slow":
+            await until("fast")
+
+    async def chain(name):
+        await begin(name)
+        mine = note(name, await read())
+        await pay(mine, to=name)
+        return mine
+
+    @app.workflow
+    async def main():
+        results = await together(lambda: chain("slow"), lambda: chain("fast"))
+        die_once()
+        return results
+    """
+    )
+    project.run(exits=KILLED)
+    assert project.run().json == [notes("slow")[0], notes("fast")[0]]
+    assert len(notes("reads")) == len(notes("bank")) == 2
+
+
+def test_a_chain_that_was_cut_short_does_not_take_the_result_of_its_twin(project):
+    project.write(
+        TOOLS
+        + """
+    @app.step
+    async def begin(name): ...
+
+    async def chain(name):
+        await begin(name)
+        if name == "slow" and not notes("died"):
+            await until("fast")
+            die_once()
+        elif name == "fast" and notes("died"):
+            await nap(0.3)
+        return note(name, await read())
+
+    @app.workflow
+    async def main():
+        return await together(lambda: chain("slow"), lambda: chain("fast"))
+    """
+    )
+    project.run(exits=KILLED)
+    slow, fast = project.run().json
+    assert fast == notes("fast")[0] != slow
+
+
+def test_equal_first_calls_of_gathered_chains_go_by_the_order_of_starting(async_project):
+    interrupted(
+        async_project,
+        """
+    @app.step
+    async def roll():
+        if first_time("slow"):
+            await until("fast")
+            await nap(0.05)
+            return "first"
+        note("fast")
+        return "second"
+
+    @app.workflow
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(roll()) for _ in range(2)]
+        interrupt()
+        return [task.result() for task in tasks]
+    """,
+    )
+    assert async_project.call() == ["first", "second"]
+
+
+def test_outcomes_that_wait_together_are_released_in_their_recorded_order(async_project):
+    interrupted(
+        async_project,
+        """
+    @app.step
+    async def wait(n):
+        await nap(0.03 * n)
+
+    @app.effect
+    async def slow_pay(n):
+        await nap(0.03 * n)
+
+    @app.workflow
+    async def main():
+        order = []
+        async def chain(call, n):
+            await call(n)
+            order.append(n)
+        await asyncio.gather(chain(slow_pay, 5), chain(wait, 3), chain(slow_pay, 1), chain(wait, 4), chain(wait, 2))
+        await mail(order)
+        interrupt()
+        return order
+    """,
+    )
+    assert [async_project.call()] == notes("mail")
+
+
+def test_a_step_added_inside_a_branch_does_not_orphan_its_effects(project):
+    interrupted(
+        project,
+        """
+    async def chain(n):
+        await read(n)
+        await pay(n)
+
+    @app.workflow
+    async def main():
+        await together(lambda: chain(1), lambda: chain(2))
+        interrupt()
+    """,
+    )
+    project.edit("await pay(n)", "await other(); await pay(n)")
+    project.call()
+    assert sorted(notes("bank")) == [1, 2]
+
+
+def test_time_and_randomness_replay(project):
+    project.write(
+        TOOLS
+        + """
+    async def draw():
+        return [str(waypost.now()), str(waypost.uuid()), waypost.random(), waypost.random()]
+
+    @app.workflow
+    async def main():
+        drawn = [await draw(), *await together(draw)]
+        await pay(drawn)
+        die_once()
+        return drawn
+    """
+    )
+    project.run(exits=KILLED)
+    assert [project.run().json] == notes("bank")
+    assert len({value for drawn in notes("bank")[0] for value in drawn}) == 8
+
+
+def test_time_and_randomness_are_real_outside_a_run():
+    assert waypost.uuid() != waypost.uuid()
+    assert 0 <= waypost.random() < 1
+    assert waypost.now().utcoffset().total_seconds() == 0
+
+
+def test_the_first_execution_sees_what_a_replay_would(project):
+    agent = project.load("""
+        SHARED = [1]
+
+        @app.step
+        async def get(): return SHARED
+
+        @app.effect
+        async def change(items): items.append(2)
+
+        @app.workflow
+        async def main(items):
+            await change(items)
+            return [await get() is SHARED, items]
+    """)
+    assert finish(agent.main.run("r", [1])) == [False, [1]]
+
+
+def test_unrecorded_arguments_never_reach_the_store_and_match_on_replaces_the_comparison(project):
+    interrupted(
+        project,
+        """
+    class Shop:
+        @app.effect(unrecorded=["self", "token"], match_on=lambda message: message["text"])
+        async def post(self, message, token):
+            note("posts", token)
+
+    @app.workflow
+    async def main():
+        await Shop().post({"id": os.urandom(4).hex(), "text": "hi"}, "s3cret-token")
+        interrupt()
+    """,
+    )
+    project.call()
+    assert notes("posts") == ["s3cret-token"]
+    assert b"s3cret" not in b"".join(path.read_bytes() for path in project.store_files())
+
+
+def test_a_growing_history_costs_a_step_no_storage(sync_project):
+    sync_project.write(
+        TOOLS.replace('note("reads", str(what))', "pass")
+        + """
+    @app.workflow
+    async def main():
+        history = []
+        for turn in range(300):
+            history.append(f"{turn}" * 400)
+            await read(history)
+    """
+    )
+    sync_project.run()
+    assert sum(path.stat().st_size for path in sync_project.store_files()) < 200_000
+
+
+FAILING = (
+    TOOLS
+    + """
+    @app.step
+    async def flaky():
+        note("tries")
+        if not notes("mended"):
+            raise ConnectionError("down")
+        return "ok"
+"""
+)
+
+
+def test_running_a_failed_run_again_retries_the_step_whose_error_escaped(project):
+    project.write(
+        FAILING
+        + """
+    @app.workflow
+    async def main():
+        await read()
+        await pay(1)
+        try:
+            answer = await flaky()
+        except ConnectionError as error:
+            await read("logs")
+            await mail("alert")
+            raise RuntimeError("gave up") from error
+        await read("more")
+        await pay(2)
+        return answer
+    """
+    )
+    for _ in range(2):
+        assert "retries flaky" in project.run(exits=1).err
+    assert project.explain()["verdict"] == "safe_to_resume"
+    note("mended")
+    assert project.call() == "ok"
+    assert (len(notes("tries")), notes("bank"), notes("mail")) == (3, [1, 2], ["alert"])
+
+
+def test_an_error_that_was_caught_is_not_retried(project):
+    project.write(
+        FAILING
+        + """
+    @app.workflow
+    async def main():
+        try:
+            await flaky()
+            await pay("by card")
+        except ConnectionError:
+            await pay("by cheque")
+            assert notes("mended")
+    """
+    )
+    with pytest.raises(waypost.RunFailed, match="AssertionError"):
+        project.call()
+    note("mended")
+    project.call()
+    assert (len(notes("tries")), notes("bank")) == (1, ["by cheque"])
+
+
+def test_a_failure_in_one_branch_waits_for_the_effect_of_another(async_project):
+    async_project.write(
+        FAILING
+        + """
+    @app.effect
+    async def slow_pay():
+        await nap(0.2)
+        note("bank")
+
+    @app.workflow
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(slow_pay())
+            await nap(0.05)
+            group.create_task(flaky())
+    """
+    )
+    with pytest.raises(waypost.RunFailed) as failed:
+        async_project.call()
+    assert isinstance(failed.value.error.exceptions[0], ConnectionError)
+    note("mended")
+    async_project.call()
+    assert (notes("bank"), len(notes("tries"))) == ([True], 2)
+
+
+def test_a_step_that_runs_out_of_time_records_a_timeout(project):
+    project.write("""
+        @app.step(timeout=0.05)
+        async def slow(): await nap(1)
+
+        @app.workflow
+        async def main(): await slow()
+    """)
+    with pytest.raises(waypost.RunFailed, match=r"TimeoutError: no answer within 0\.05 seconds"):
+        project.call()
+
+
+def test_plain_functions_work_inside_an_async_workflow(async_project):
+    interrupted(
+        async_project,
+        """
+    @app.effect
+    def charge(n):
+        note("bank", n)
+
+    async def chain(n):
+        await read(n)
+        charge(n)
+        await asyncio.to_thread(charge, -n)
+
+    @app.workflow
+    async def main():
+        await asyncio.gather(chain(1), chain(2))
+        interrupt()
+    """,
+    )
+    async_project.call()
+    assert sorted(notes("bank")) == [-2, -1, 1, 2]

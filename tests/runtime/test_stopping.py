@@ -1,0 +1,213 @@
+"""Cancellation, signals, and workflow code that tries to carry on after its run has stopped."""
+
+import asyncio
+import signal
+
+import pytest
+
+import waypost
+
+from support.project import ended
+from support.world import note, notes, until_sync
+
+TOOLS = """
+    @app.effect
+    async def pay(how):
+        note("sending")
+        await until("go")
+        return note("bank", how)
+
+    @app.effect
+    async def doubtful():
+        raise OSError
+
+    @app.effect
+    async def mail():
+        note("mail")
+
+    @app.step
+    async def think():
+        note("thinking")
+        await until("go")
+"""
+
+
+def test_a_timeout_around_a_payment_never_leads_to_its_fallback_as_well(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    @app.workflow
+    async def main():
+        asyncio.get_running_loop().call_later(0.2, note, "go")
+        try:
+            how = await asyncio.wait_for(pay("card"), 0.05)
+        except TimeoutError:
+            how = await pay("cheque")
+        await mail()
+        if first_time("interrupted"):
+            raise SystemExit
+        return how
+    """
+    )
+    with pytest.raises(SystemExit):
+        async_project.call()
+    assert async_project.call() == "card"
+    assert (notes("bank"), notes("mail")) == (["card"], [True])
+
+
+def test_a_timeout_around_a_standalone_payment_does_not_hide_it(async_project):
+    agent = async_project.load(TOOLS.replace("@app.effect", "@app.effect(standalone=True)"))
+
+    async def impatient():
+        asyncio.get_running_loop().call_later(0.2, note, "go")
+        return await asyncio.wait_for(agent.pay("card"), 0.05)
+
+    assert asyncio.run(impatient()) == "card"
+
+
+def test_a_cancellation_that_is_still_pending_is_raised_at_the_next_call(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    async def chain():
+        note("got", await pay("card"))
+        await mail()
+
+    @app.workflow
+    async def main():
+        task = asyncio.create_task(chain())
+        await until("sending")
+        task.cancel()
+        note("go")
+        await asyncio.wait([task])
+        return task.cancelled()
+    """
+    )
+    assert async_project.call() is True
+    assert (notes("got"), notes("mail")) == (["card"], [])
+
+
+def test_a_cancel_just_as_a_step_finishes_records_it_and_starts_nothing_more(async_project):
+    agent = async_project.load(
+        TOOLS
+        + """
+    @app.step
+    async def last_moment():
+        note("steps")
+        caller.cancel()
+        return 7
+
+    @app.workflow
+    async def main():
+        answer = await last_moment()
+        await mail()
+        return answer
+    """
+    )
+
+    async def cancelled():
+        agent.caller = asyncio.create_task(agent.main.run("r"))
+        await asyncio.wait([agent.caller])
+        return agent.caller.cancelled()
+
+    assert asyncio.run(cancelled())
+    assert (async_project.states(), notes("mail")) == ([("last_moment", "done")], [])
+    assert async_project.call() == 7
+    assert notes("steps") == [True]
+
+
+SWALLOWING = (
+    TOOLS
+    + """
+    @app.workflow
+    async def main():
+        try:
+            await $CALL
+        except BaseException:
+            note("swallowed")
+        await mail()
+"""
+)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_step_leaves_the_run_resumable(project, number):
+    project.write(SWALLOWING, CALL="think()")
+    process = project.begin()
+    until_sync("thinking")
+    process.send_signal(number)
+    assert "interrupted" in ended(process, exits=128 + number).err
+    assert (project.explain()["verdict"], notes("mail")) == ("safe_to_resume", [])
+    note("go")
+    project.call()
+    assert notes("mail") == [True]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_an_effect_lets_it_finish(project, number):
+    project.write(
+        SWALLOWING.replace('await until("go")', f"os.kill(os.getpid(), {number}); await nap(0.2)"), CALL="pay(1)"
+    )
+    project.run(exits=128 + number)
+    assert project.states() == [("pay", "done")]
+    project.call()
+    assert (notes("bank"), notes("mail")) == ([1], [True])
+
+
+def test_a_second_ctrl_c_stops_an_effect_and_leaves_it_in_doubt(project):
+    twice = "os.kill(os.getpid(), 2); await nap(0.1); os.kill(os.getpid(), 2); await nap(30)"
+    project.write(SWALLOWING.replace('await until("go")', twice), CALL="pay(1)")
+    project.run(exits=130)
+    assert (project.states(), notes("mail")) == ([("pay", "in_doubt")], [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try: await doubtful()\n        except BaseException: await mail()",
+        "try: await doubtful()\n        except BaseException: return 'fine'",
+        "try: await doubtful()\n        finally: await mail()",
+        "while True:\n            try: await doubtful()\n            except BaseException: continue",
+        "while True:\n            try: await doubtful()\n            except BaseException: await nap(0.1)",
+    ],
+)
+def test_workflow_code_cannot_catch_a_block(project, body):
+    project.write(TOOLS + f"\n    @app.workflow\n    async def main():\n        {body}")
+    assert project.run(exits=4).out == ""
+    assert (project.states(), notes("mail")) == ([("doubtful", "in_doubt")], [])
+
+
+def test_gather_cannot_swallow_a_block_and_an_effect_in_flight_is_still_recorded(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    async def later():
+        await until("sending")
+        asyncio.get_running_loop().call_later(0.1, note, "go")
+        await doubtful()
+
+    @app.workflow
+    async def main():
+        await asyncio.gather(pay("card"), later(), return_exceptions=True)
+        await mail()
+    """
+    )
+    with pytest.raises(waypost.RunBlocked):
+        async_project.call()
+    assert async_project.states() == [("pay", "done"), ("doubtful", "in_doubt")]
+    assert notes("mail") == []
+
+
+def test_a_run_does_not_complete_before_an_effect_that_nobody_awaits(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    @app.workflow
+    async def main():
+        main.task = asyncio.create_task(pay("card"))
+        await until("sending")
+        asyncio.get_running_loop().call_later(0.1, note, "go")
+    """
+    )
+    async_project.call()
+    assert async_project.states() == [("pay", "done")]

@@ -1,0 +1,134 @@
+"""A user's project in a scratch directory, with its program in one colour or the other."""
+
+import asyncio
+import inspect
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import ModuleType
+
+import waypost
+
+ROOT = Path(__file__).parents[2]
+KILLED = -signal.SIGKILL
+
+_PRELUDE = """\
+import asyncio, os, sys, time
+from dataclasses import dataclass
+import waypost
+from support.world import *
+app = waypost.App("test")
+"""
+_TWINS = r"\b(together|until|nap|waypost\.sleep|waypost\.receive|waypost\.first|waypost\.emit)\("
+
+
+def as_def(source):
+    return re.sub(_TWINS, r"\1_sync(", re.sub(r"\b(async|await) ", "", source))
+
+
+def finish(result):
+    """The result of a call in either colour."""
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+class Project:
+    def __init__(self, colour):
+        self.colour = colour
+        self.environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+        self._source = ""
+        self._processes = []
+        self._modules = []
+
+    def write(self, source, **blanks):
+        """Saves the program, which is written with `async def`. Each $NAME in it is filled from `blanks`."""
+        source = textwrap.dedent(source)
+        for name, text in blanks.items():
+            source = source.replace(f"${name}", textwrap.dedent(str(text)))
+        self._source = source
+        Path("agent.py").write_text(_PRELUDE + (as_def(source) if self.colour == "def" else source))
+
+    def edit(self, old, new):
+        assert old in self._source
+        self.write(self._source.replace(old, new))
+
+    def load(self, source=None, **blanks):
+        """Imports the program afresh into this process, as a restart would."""
+        if source:
+            self.write(source, **blanks)
+        module = sys.modules["agent"] = ModuleType("agent")
+        module.__file__ = os.path.abspath("agent.py")
+        exec(compile(Path("agent.py").read_text(), module.__file__, "exec"), vars(module))
+        self._modules.append(module)
+        return module
+
+    def call(self, *args, run="r", **kwargs):
+        """Runs the workflow `main` in this process."""
+        return finish(self.load().main.run(run, *args, **kwargs))
+
+    def spawn(self, *arguments, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen([sys.executable, *arguments], env=self.environment, **pipes | options)
+        self._processes.append(process)
+        return process
+
+    def begin(self, run="r", **arguments):
+        given = ["--input", json.dumps(arguments)] if arguments else []
+        return self.spawn("-m", "waypost", "run", "agent.py:main", "--id", run, *given)
+
+    def run(self, run="r", *, exits=0, **arguments):
+        """Runs the workflow `main` in a real process."""
+        return ended(self.begin(run, **arguments), exits)
+
+    def waypost(self, *arguments, exits=0, stdin=b""):
+        return ended(self.spawn("-m", "waypost", *map(str, arguments)), exits, stdin)
+
+    def type(self, command, exits=0):
+        """Runs a command that Waypost printed."""
+        return self.waypost(*shlex.split(command)[1:], exits=exits)
+
+    def client(self):
+        return waypost.Client()
+
+    def explain(self, run="r"):
+        with self.client() as client:
+            return client.explain(run).to_json()
+
+    def states(self, run="r"):
+        return [(call["name"], call["state"]) for call in self.explain(run)["calls"]]
+
+    def store_files(self):
+        return list(Path(".waypost").glob("state.db")) + list(Path(".waypost").glob("state.db-wal"))
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            with process:
+                pass
+        for module in self._modules:
+            module.app.close()
+        sys.modules.pop("agent", None)
+
+
+class Ended:
+    def __init__(self, out, err):
+        self.out, self.err = out.decode(), err.decode()
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+def ended(process, exits=0, stdin=b""):
+    result = Ended(*process.communicate(stdin, timeout=120))
+    assert process.returncode == exits, result.err
+    assert "Traceback" not in result.err, result.err
+    return result

@@ -1,0 +1,80 @@
+import pytest
+
+import waypost.testing
+
+from support.world import notes
+
+AGENT = """
+    @app.effect($OPTIONS)
+    async def pay(reference):
+        if not $DEDUPLICATES or waypost.idempotency_key() not in notes("bank"):
+            note("bank", waypost.idempotency_key())
+
+    $MORE
+
+    @app.workflow
+    async def main(order: str):
+        await pay($REFERENCE)
+
+    def reset():
+        open("bank.book", "w").close()
+
+    def check():
+        assert len(notes("bank")) <= 1, "paid twice"
+"""
+
+
+def write(project, options="", deduplicates=False, more="", reference="order"):
+    project.write(AGENT, OPTIONS=options, DEDUPLICATES=deduplicates, MORE=more, REFERENCE=reference)
+
+
+def crashtest(project, *more, exits=0):
+    return project.waypost("crashtest", "agent.py:main", "--input", '{"order": "A"}', *more, exits=exits)
+
+
+def by_point(ended):
+    return {trial["point"]: trial for trial in ended.json["trials"]}
+
+
+def test_a_resend_under_the_same_key_is_no_repeat(project):
+    write(project, "idempotent=True", True, more="@app.step\nasync def think(): ...", reference="await think()")
+    ended = crashtest(project, "--reset", "reset", "--check", "agent.py:check", "--json")
+    trials = by_point(ended)
+    assert ended.err.startswith("The crash test REALLY CALLS")
+    assert len(trials) == 12
+    assert {trial["status"] for trial in trials.values()} == {"completed"}
+    assert trials["after effect pay"]["resent"] == ["pay"]
+    assert trials["before committing the outcome of think"]["ran_twice"] == ["think"]
+    assert trials["before committing the intent of pay"]["resumed_from"] == "call 1, think"
+
+
+def test_blocking_in_doubt_is_reported_and_passes_and_the_real_store_is_untouched(sync_project, tmp_path):
+    write(sync_project, more="app.use_store('real.db')")
+    text = crashtest(sync_project).out
+    assert text.count("blocked (in_doubt)") == 4
+    assert "4 would wait for a person" in text
+    assert not list(tmp_path.rglob("*.db"))
+
+
+def test_a_lookup_that_lies_is_a_repeated_effect(sync_project):
+    write(sync_project, more="@pay.lookup\ndef _(): return None")
+    assert by_point(crashtest(sync_project, "--json", exits=1))["after effect pay"]["repeated"] == ["pay"]
+
+
+def test_a_workflow_that_is_not_deterministic_diverges(sync_project):
+    write(sync_project, reference="time.time()")
+    assert "<- differs" in crashtest(sync_project, exits=1).out
+
+
+def test_a_check_catches_a_receiver_that_ignores_keys(sync_project):
+    write(sync_project, "idempotent=True")
+    agent = sync_project.load()
+    with pytest.raises(AssertionError, match=r"FAIL +after effect pay.*\n.*paid twice"):
+        waypost.testing.assert_survives_crashes(agent.main, {"order": "A"}, reset=agent.reset, check=agent.check)
+
+
+def test_bad_input_is_refused_before_any_effect_is_called(sync_project):
+    write(sync_project)
+    assert "has no function named nothing" in crashtest(sync_project, "--check", "nothing", exits=2).err
+    assert "lacks order" in sync_project.waypost("crashtest", "agent.py:main", exits=2).err
+    assert notes("bank") == []

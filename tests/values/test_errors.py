@@ -1,0 +1,84 @@
+import json
+import subprocess
+import urllib.error
+
+import pydantic
+import pytest
+
+import waypost
+from waypost._values.codec import Codec
+
+
+class Declined(ValueError):
+    def __init__(self, *, code, client=None):
+        super().__init__(f"declined with {code}")
+        self.code, self.client = code, client
+
+
+class Slotted(Exception):
+    __slots__ = ("size",)
+
+
+class Order(pydantic.BaseModel):
+    cents: int
+
+
+def raised(function):
+    with pytest.raises(Exception) as caught:
+        function()
+    return caught.value
+
+
+def again(error):
+    """Through two codecs, as between two processes."""
+    return Codec().load_error(Codec().store_error(error))
+
+
+@pytest.mark.parametrize(
+    ("error", "attributes"),
+    [
+        (Declined(code=51, client=object()), ["code"]),
+        (KeyError(("a", 1)), []),
+        (StopIteration(5), ["value"]),
+        (raised(lambda: open("missing")), ["errno", "strerror", "filename"]),  # noqa: SIM115
+        (raised(lambda: b"\xff".decode()), ["object", "start", "reason"]),
+        (raised(lambda: json.loads("{")), ["pos", "doc"]),
+        (raised(lambda: compile("(", "file", "exec")), ["lineno"]),
+        (subprocess.CalledProcessError(2, ["ls"], b"out"), ["returncode", "output"]),
+        (urllib.error.URLError("no route"), ["reason"]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_an_error_comes_back_with_its_class_text_and_attributes(error, attributes):
+    back = again(error)
+    assert (type(back), back.args, str(back)) == (type(error), error.args, str(error))
+    assert [getattr(back, name) for name in attributes] == [getattr(error, name) for name in attributes]
+
+
+def test_slots_notes_and_groups_come_back():
+    slotted = Slotted()
+    slotted.size = 3
+    slotted.add_note("a note")
+    group = again(ExceptionGroup("several", [slotted, Declined(code=1)]))
+    assert (group.message, group.exceptions[0].size, group.exceptions[0].__notes__) == ("several", 3, ["a note"])
+    assert group.exceptions[1].code == 1
+
+
+def test_a_pydantic_validation_error_comes_back():
+    back = again(raised(lambda: Order(cents="many")))
+    assert isinstance(back, pydantic.ValidationError)
+    assert [(p["type"], p["loc"], p["input"]) for p in back.errors()] == [("int_parsing", ("cents",), "many")]
+
+
+def test_an_error_from_a_module_that_is_not_loaded_keeps_its_name_and_bases():
+    back = again(type("Overloaded", (TimeoutError,), {"__module__": "some_sdk"})("busy"))
+    assert (type(back).__name__, isinstance(back, TimeoutError), str(back)) == ("Overloaded", True, "busy")
+
+
+def test_a_renamed_error_class_is_undecodable_until_it_is_registered():
+    blob = Codec().store_error(Declined(code=1)).replace(b":Declined", b":Refused")
+    codec = Codec()
+    with pytest.raises(waypost.Undecodable, match="Refused"):
+        codec.load_error(blob)
+    codec.catalog.register(Declined, None, ("Refused",))
+    assert type(codec.load_error(blob)) is Declined
