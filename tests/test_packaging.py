@@ -1,0 +1,16 @@
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from support.project import ROOT
+
+
+def test_the_wheel_holds_the_whole_package_and_the_command():
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
+    [wheel] = Path().glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        [entry_points] = [archive.read(name) for name in names if name.endswith("entry_points.txt")]
+    assert {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/**/*.py")} | {"waypost/py.typed"} <= names
+    assert b"waypost = waypost._cli:main" in entry_points
