@@ -16,7 +16,8 @@ lint: .venv/tools
 	$(BIN)/lint-imports
 
 bench: .venv/product
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/waiting.py
 
 # Moves every pin to its newest release.
 pins:

@@ -1,7 +1,7 @@
 """A refund agent that survives kill -9 and pays once. Copy it, and put in your own model and bank.
 
 waypost run refund_agent.py:refund --id ticket-17 --input '{"order_id": "W123"}'
-waypost crashtest refund_agent.py:refund --input '{"order_id": "W123"}' --reset empty_bank --check paid_once
+waypost crashtest refund_agent.py:refund --input '{"order_id": "BIG1"}' --reset empty_bank --check paid_once
 """
 
 import json
@@ -29,7 +29,7 @@ class Plan:
 
 @app.step
 async def get_order(order_id: str) -> Order:
-    return Order(order_id, 5000)
+    return Order(order_id, 90_000 if order_id.startswith("BIG") else 5000)
 
 
 @app.step
@@ -38,12 +38,17 @@ async def decide(order: Order) -> Plan:
     return Plan(order.cents, f"RF-{secrets.token_hex(3)}")
 
 
-@app.effect(once_per="{order_id}", ignore=["reference"])
+@app.effect(once_per="{order_id}", ignore=["reference"], needs_approval=lambda cents: cents > 10_000)
 async def pay(order_id: str, cents: int, reference: str) -> dict:
     receipt = {"order_id": order_id, "cents": cents, "reference": reference, "key": waypost.idempotency_key()}
     with BANK.open("a") as bank:
         print(json.dumps(receipt), file=bank)
     return receipt
+
+
+@pay.guard
+async def _(order_id: str) -> None:
+    await get_order.unchanged(order_id)
 
 
 @pay.lookup

@@ -61,7 +61,7 @@ def test_the_commands_at_the_top_of_an_example_succeed(example):
     assert any("crashtest" in command for command in commands)
     for command in commands:
         ran = shell(command)
-        assert ran.returncode == (3 if "# waits" in command else 0), ran.stdout
+        assert ran.returncode == 0, ran.stdout
 
 
 def test_every_public_name_and_command_is_in_the_reference():

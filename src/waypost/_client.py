@@ -1,41 +1,31 @@
-"""Client: what an operator asks and decides. It needs the store, and none of the app's code."""
+"""Client: what an operator asks and decides. It needs the store, and only `check` and `upgrade` need any code."""
 
 import getpass
 import os
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias
 
+from waypost import _deploying
 from waypost._app import App
-from waypost._errors import Rejected, UsageError
-from waypost._journal import explanation, report
+from waypost._errors import Unstorable, UsageError
+from waypost._journal import documents, report
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Call, Decision, check_id
-from waypost._journal.states import State, Status
+from waypost._journal.records import MAX_ID_CHARACTERS, Decision, Event, check_id, check_topic
+from waypost._journal.states import Status
 from waypost._runtime.environment import Environment
-from waypost._store import calls, runs, situations, urls
+from waypost._runtime.rehearsal import Finding
+from waypost._steering import answering, interrupting, listing, resolving, rewinds
+from waypost._steering.listing import RunSummary
+from waypost._steering.rewinds import History, Rewind
+from waypost._store import situations, urls
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
-from waypost._values import codec
+from waypost._values import blobs, codec
+from waypost._values.secrets import mask_urls
 
 _NOT_GIVEN: Any = object()
-
-
-@dataclass(frozen=True)
-class RunSummary:
-    """One line of `waypost list`."""
-
-    run: str
-    app: str
-    workflow: str
-    status: str
-    reason: str | None
-    created_at: str
-    """In ISO 8601 and UTC, like the two below."""
-    updated_at: str
-    wake_at: str | None
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+_MAX_REASON_CHARACTERS = 10_000
+_Findings: TypeAlias = list[Finding]
 
 
 class Explanation:
@@ -58,7 +48,7 @@ class Explanation:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        return self._situation.to_json()
+        return documents.of_situation(self._situation)
 
     def to_text(self, *, everything: bool = False) -> str:
         return report.report(self._situation, everything=everything)
@@ -71,10 +61,11 @@ class Explanation:
 
 
 class Client:
-    """Reads and steers the runs in a store. It never creates one.
+    """Reads and steers the runs in a store. What it decides takes effect when the run is next driven.
 
     `store` is a path, a URL, or an App whose store to share (the only way to reach a `memory:` store). Without it,
-    `$WAYPOST_STORE` is used, and else `.waypost/state.db`.
+    `$WAYPOST_STORE` is used, and else `.waypost/state.db`. A store that is named by path or URL is never created.
+    `by` is always who decided, by default the user of this process.
     """
 
     def __init__(self, store: urls.StoreURL | App | None = None) -> None:
@@ -95,8 +86,12 @@ class Client:
             self._store.close()
 
     def explain(self, run_id: str) -> Explanation:
-        check_id(run_id)
+        check_id(run_id, child=True)
         return Explanation(self._store.read(lambda tx: situations.load(tx, self._store, run_id)))
+
+    def history(self, run_id: str) -> History:
+        check_id(run_id, child=True)
+        return self._store.read(lambda tx: History(tx, self._store, run_id))
 
     def resolve(
         self,
@@ -108,7 +103,7 @@ class Client:
         abandon: bool = False,
         by: str | None = None,
     ) -> None:
-        """Settles a doubt, in exactly one of three ways. It takes effect when the run is next driven.
+        """Settles a doubt or a failed undo, in exactly one of three ways.
 
         `happened` is the effect's result, which is kept as JSON and converted by the effect's return annotation.
         `send_again` allows one more attempt. `abandon` makes the effect `rejected`, so the workflow gets `Rejected`.
@@ -116,67 +111,119 @@ class Client:
         chosen = {"happened": happened is not _NOT_GIVEN, "send_again": send_again, "abandon": abandon}
         if sum(map(bool, chosen.values())) != 1:
             raise UsageError("Resolving takes exactly one of: happened (with the result), send again, abandon.")
-        check_id(run_id)
-        action, who = next(name for name, given in chosen.items() if given), by or _user()
-        result = codec.supplied(happened) if action == "happened" else None
+        action, who = next(name for name, given in chosen.items() if given), _who(run_id, by)
+        result = blobs.pack(codec.supplied(happened, "the result")) if action == "happened" else None
+        self._store.write(
+            lambda tx: resolving.resolve(tx, self._store, run_id, call, Decision(action, who, tx.now), result)
+        )
 
-        def decide(tx: Transaction) -> None:
-            situation = situations.load(tx, self._store, run_id)
-            effect = _resolvable(situation, call, action)
-            runs.hold(tx, run_id, situation.run.epoch)
-            runs.release(tx, run_id)  # an owner that was only paused must not wake up and write
-            calls.doubt_sending(tx, run_id)
-            _apply(effect, Decision(action, who, tx.now), result, calls.last_used(tx, run_id)[1] + 1)
-            calls.update(tx, run_id, effect)
-            if effect is situation.lacking_result:
-                runs.set_status(tx, run_id, Status.QUEUED)
-            for blocked in runs.newest(tx, Status.BLOCKED, None):
-                if blocked.id == run_id or blocked.detail.get("holder") == [run_id, call]:
-                    situations.requeue_if_answered(tx, self._store, blocked.id)
+    def approve(
+        self,
+        run_id: str,
+        call: int,
+        *,
+        args: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Approves one call. `args` corrects some of its arguments, which are converted by the effect's annotations."""
+        who, why = _who(run_id, by), _reason(reason)
+        changes = {name: codec.supplied(value, name) for name, value in (args or {}).items()}
+        self._store.write(
+            lambda tx: answering.approve(tx, self._store, run_id, call, Decision("approve", who, tx.now, why), changes)
+        )
 
-        self._store.write(decide)
+    def deny(self, run_id: str, call: int, *, by: str | None = None, reason: str | None = None) -> None:
+        """Refuses one call. The workflow gets `Denied`, with the reason."""
+        who, why = _who(run_id, by), _reason(reason)
+        self._store.write(lambda tx: answering.deny(tx, self._store, run_id, call, Decision("deny", who, tx.now, why)))
 
-    def list(self, status: str | None = None, *, limit: int | None = None) -> list[RunSummary]:
-        """The runs, newest first."""
+    def send(self, run_id: str, topic: str, value: Any = None, *, id: str | None = None) -> bool:
+        """Leaves a message for `waypost.receive`. Returns False, and does nothing, if this `id` was sent before."""
+        check_id(run_id, child=True)
+        check_topic(topic)
+        if id is not None and not (isinstance(id, str) and 0 < len(id) <= MAX_ID_CHARACTERS):
+            raise UsageError(f"The id of a message is a string of 1 to {MAX_ID_CHARACTERS} characters, not {id!r:.60}.")
+        try:
+            tree = blobs.unpack(codec.Codec().store(value, "the message")[0])
+        except Unstorable:  # it has classes that only the app knows
+            tree = codec.supplied(value, "the message")
+        return self._store.write(lambda tx: answering.send(tx, self._store, run_id, topic, tree, id))
+
+    def pause(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Stops the run at its next call, until `resume`."""
+        self._interrupt(interrupting.pause, run_id, by, reason)
+
+    def resume(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Ends a pause."""
+        self._interrupt(interrupting.resume, run_id, by, reason)
+
+    def cancel(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Ends the run at its next call, and has its open sagas undone."""
+        self._interrupt(interrupting.cancel, run_id, by, reason)
+
+    def _interrupt(
+        self, action: Callable[[Transaction, Store, str, Event], None], run_id: str, by: str | None, reason: str | None
+    ) -> None:
+        who, why = _who(run_id, by), _reason(reason)
+        self._store.write(lambda tx: action(tx, self._store, run_id, Event(action.__name__, who, tx.now, why)))
+
+    def rewind(
+        self,
+        run_id: str,
+        before: str | int,
+        *,
+        undo: bool = False,
+        allow_new: bool = False,
+        dry_run: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Rewind:
+        """Sets aside the calls from `before` on: a call's number, or a name for its latest call. Effects stand.
+
+        `undo` has those effects undone first. `allow_new` lets them stand and allows others.
+        """
+        who, why = _who(run_id, by), _reason(reason)
+
+        def work(tx: Transaction) -> Rewind:
+            event = Event("rewind", who, tx.now, why)
+            return rewinds.rewind(
+                tx, self._store, run_id, before, event, undo=undo, allow_new=allow_new, dry_run=dry_run
+            )
+
+        return self._store.read(work) if dry_run else self._store.write(work)
+
+    def check(self, app: App) -> _Findings:
+        """Replays each unfinished run of `app` against its code, with no call executed and nothing written."""
+        return _deploying.check(self._store, app._home)
+
+    def upgrade(self, app: App, run_id: str, *, by: str | None = None) -> Finding:
+        """Moves a run to the bundle and newest version in `app`, if it passes `check` with them."""
+        return _deploying.upgrade(self._store, app._home, run_id, _who(run_id, by))
+
+    def list(
+        self, status: str | None = None, *, limit: int | None = None, needs_person: bool = False
+    ) -> list[RunSummary]:
+        """The runs, newest first. With `needs_person`, only those that await an approval or a decision."""
         if status is not None and status not in set(Status):
             raise UsageError(f"There is no status {status!r}; the statuses are {', '.join(Status)}.")
         if limit is not None and limit < 1:
             raise UsageError(f"A limit is 1 or more, not {limit}.")
-        found = self._store.read(lambda tx: runs.newest(tx, Status(status) if status else None, limit))
-        return [RunSummary(**explanation.summary(run)) for run in found]
+        wanted = Status(status) if status else None
+        return self._store.read(lambda tx: listing.summaries(tx, self._store, wanted, limit, needs_person))
 
 
-def _resolvable(situation: Situation, number: int, action: str) -> Call:
-    run = situation.run
-    call = next((call for call in situation.calls if call.number == number), None)
-    if call and call is situation.lacking_result and action == "happened":
-        return call
-    if call is None or situation.state_of(call) is not State.IN_DOUBT:
-        found = f"is {call.name}, which is {situation.state_of(call)} and not in doubt" if call else "does not exist"
-        doubts = ", ".join(str(doubt.number) for doubt in situation.doubts) or "none"
-        raise UsageError(f"Call {number} of run {run.id} {found} (calls in doubt: {doubts}).")
-    if situation.live:
-        raise UsageError(f"Run {run.id} is being driven and may settle call {number} itself; stop it or wait for it.")
-    return call
-
-
-def _apply(effect: Call, decision: Decision, result: bytes | None, position: int) -> None:
-    entry = effect.ledger
-    entry.decisions.append(decision)
-    entry.send_again = decision.action == "send_again"
-    if entry.send_again:
-        effect.state = State.IN_DOUBT
-        return
-    effect.position = effect.position or position
-    if result:
-        effect.state, effect.outcome, entry.problem = State.DONE, result, None
-    else:
-        abandoned = Rejected(f"{effect.name} (call {effect.number}) was abandoned by {decision.by}")
-        effect.state, effect.outcome = State.REJECTED, codec.Codec().store_error(abandoned)
-
-
-def _user() -> str:
+def _who(run_id: str, by: str | None) -> str:
+    check_id(run_id, child=True)
+    if by is not None and not (isinstance(by, str) and 0 < len(by) <= MAX_ID_CHARACTERS):
+        raise UsageError(f"Who decided is a name of 1 to {MAX_ID_CHARACTERS} characters, not {by!r:.60}.")
     try:
-        return getpass.getuser()
+        return by or getpass.getuser()
     except (KeyError, OSError):  # a container's user often has no name
         return f"user {os.getuid()}"
+
+
+def _reason(reason: str | None) -> str | None:
+    if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON_CHARACTERS):
+        raise UsageError(f"A reason is text of at most {_MAX_REASON_CHARACTERS} characters.")
+    return reason and mask_urls(reason)

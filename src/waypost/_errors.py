@@ -1,5 +1,6 @@
 """Every exception that Waypost raises or lets users raise."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -33,6 +34,24 @@ class Rejected(WaypostError):
 
 class Conflict(WaypostError):
     """An effect with this `once_per` key already stands, with other arguments."""
+
+
+class Denied(WaypostError):
+    """An effect was not sent, as its approval was refused or ran out. `by` is None in the second case."""
+
+    def __init__(self, message: str, reason: str | None = None, by: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.by = by
+
+
+class Stale(WaypostError):
+    """What the run read is no longer true. `read` is the number of the call that read it, if there was one."""
+
+    def __init__(self, message: str, differences: Sequence[str] = (), read: int | None = None) -> None:
+        super().__init__(message)
+        self.differences = list(differences)
+        self.read = read
 
 
 class RunStopped(WaypostError):

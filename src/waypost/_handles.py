@@ -1,64 +1,23 @@
-"""What the decorators return, and the types that users see for it.
-
-Each is a real function with attributes, so agent frameworks that inspect a tool find nothing unusual in it.
-"""
+"""What the decorators return. Each is a real function with attributes, so frameworks find nothing unusual in it."""
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeAlias
 
 from waypost._errors import RunFailed, UsageError
-from waypost._runtime import context, effects, steps
-from waypost._runtime.definitions import Definition, EffectDefinition, StepDefinition, WorkflowDefinition
+from waypost._protocols import SendOptions, Workflow, check_options
+from waypost._runtime import children, context, effects, guards, steps
+from waypost._runtime.definitions import Definition, StepDefinition, WorkflowDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.running import Runner
 
-P = ParamSpec("P")
-R_co = TypeVar("R_co", covariant=True)
-Started_co = TypeVar("Started_co", covariant=True)
-F = TypeVar("F", bound=Callable[..., Any])
+_Perform: TypeAlias = Callable[[Driver, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Outcome]]
 
 
-class _Function(Protocol[P, R_co]):
-    __name__: str
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    @overload
-    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., R_co]: ...
-
-
-class Step(_Function[P, R_co], Protocol[P, R_co]):
-    """A function that reads or thinks. Its outcome is recorded, and a replay gets that without running it."""
-
-
-class Effect(_Function[P, R_co], Protocol[P, R_co]):
-    """A function that changes the world. It is written down before it runs, and never repeated by accident."""
-
-    def lookup(self, function: F, /) -> F:
-        """Declares how to ask the receiver whether the effect happened: return `Happened(result)` or None."""
-
-
-class Workflow(_Function[P, R_co], Protocol[P, R_co, Started_co]):
-    """Plain control flow over steps and effects, replayed from the journal after a failure."""
-
-    def run(self, run_id: str, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        """Starts the run, resumes it, or returns its recorded result.
-
-        Raises RunWaiting, RunBlocked, RunFailed or RunCancelled when there is no result.
-        """
-
-    def resume(self, run_id: str, /) -> R_co:
-        """Like `run`, for a run that exists, with the input it was started with."""
-
-    def start(self, run_id: str, /, *args: P.args, **kwargs: P.kwargs) -> Started_co:
-        """Queues the run without driving it, and returns its id. Doing so twice is harmless."""
-
-
-def _coloured(definition: Definition, perform: Callable[..., Coroutine[Any, Any, Outcome]]) -> Any:
+def _coloured(definition: Definition, perform: _Perform) -> Any:
     """A function in the colour of `definition` that runs `perform(driver, args, kwargs)`."""
 
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:
@@ -70,10 +29,18 @@ def _coloured(definition: Definition, perform: Callable[..., Coroutine[Any, Any,
     return asynchronous if definition.is_async else blocking
 
 
-def _wrapped(definition: Definition, perform: Callable[..., Coroutine[Any, Any, Outcome]]) -> Any:
+def _wrapped(definition: Definition, perform: _Perform) -> Any:
     handle: Any = functools.wraps(definition.function)(_coloured(definition, perform))
     handle._waypost = definition
     return handle
+
+
+def _declaring(setter: Callable[[Any], None]) -> Callable[[Any], Any]:
+    def decorate(function: Any, /) -> Any:
+        setter(function)
+        return function
+
+    return decorate
 
 
 def definition_of(handle: object) -> Definition | None:
@@ -82,7 +49,9 @@ def definition_of(handle: object) -> Definition | None:
 
 
 def step(definition: StepDefinition) -> Any:
-    return _wrapped(definition, functools.partial(steps.perform, definition))
+    handle = _wrapped(definition, functools.partial(steps.perform, definition))
+    handle.unchanged = _coloured(definition, functools.partial(guards.unchanged, definition))
+    return handle
 
 
 def effect(definition: EffectDefinition) -> Any:
@@ -105,12 +74,19 @@ def effect(definition: EffectDefinition) -> Any:
         except RunFailed as failed:
             return Outcome(error=failed.error or failed)
 
-    def lookup(function: F, /) -> F:
-        definition.set_lookup(function)
-        return function
+    def undo(function: Any = None, /, **options: Any) -> Any:
+        check_options(f"@{definition.name}.undo", options, SendOptions)
+        decorate = _declaring(lambda function: definition.set_undo(function, options))
+        return decorate if function is None else decorate(function)
+
+    def set_undo_lookup(function: Any) -> None:
+        if definition.undo is None:
+            raise UsageError(f"Declare @{definition.name}.undo before its lookup.")
+        definition.undo.set_lookup(function)
 
     handle = _wrapped(definition, perform)
-    handle.lookup = lookup
+    handle.lookup, handle.guard, handle.undo = _declaring(definition.set_lookup), _declaring(definition.set_guard), undo
+    handle.undo.lookup = _declaring(set_undo_lookup)
     if definition.standalone:
         definition.alone = WorkflowDefinition(
             definition.home, handle, name=definition.name, unrecorded=definition.unrecorded
@@ -118,33 +94,58 @@ def effect(definition: EffectDefinition) -> Any:
     return handle
 
 
-def workflow(definition: WorkflowDefinition) -> Any:
-    def runner(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner:
+def workflow(definition: WorkflowDefinition, bundle: Mapping[str, Any] | None = None) -> Any:
+    name = definition.name
+
+    def runner(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any], *, resuming: bool = False) -> Runner:
         if not args:
-            raise UsageError(f"The run id comes first: {definition.name}.run(id, ...).")
+            raise UsageError(f"The run id comes first: {name}.run(id, ...).")
         # A workflow that needs input and is given none can only mean the input that its run already has.
-        resuming = len(args) == 1 and not kwargs and set(definition.signature.required) - definition.unrecorded
-        return Runner(driver, definition, args[0], None if resuming else definition.signature.bind(args[1:], kwargs))
+        resuming = resuming or (len(args) == 1 and not kwargs and bool(definition.signature.required))
+        arguments = None if resuming else definition.signature.bind(args[1:], kwargs)
+        return Runner(driver, definition, args[0], arguments, bundle=bundle)
 
     async def run(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        _refuse_nested_run(name)
         return Outcome(await runner(driver, args, kwargs).run())
 
     async def resume(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        _refuse_nested_run(name)
         if len(args) != 1 or kwargs:
-            raise UsageError(f"{definition.name}.resume takes the run id alone.")
-        return Outcome(await Runner(driver, definition, args[0], None).run())
+            raise UsageError(f"{name}.resume takes the run id alone.")
+        return Outcome(await runner(driver, args, kwargs, resuming=True).run())
 
     async def start(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-        await runner(driver, args, kwargs).start()
+        here = context.place.get()
+        if not (here and here.execution.environment.rehearsing):
+            await runner(driver, args, kwargs).start()
         return Outcome(args[0])
 
     async def call(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-        raise UsageError(f"The workflow {definition.name} needs a run id: call {definition.name}.run(id, ...).")
+        here = context.place.get()
+        if here is None:
+            raise UsageError(f"The workflow {name} needs a run id: call {name}.run(id, ...).")
+        if bundle is not None:
+            raise UsageError(f"A child shares the bundle of its top-level run, so call {name} without options.")
+        return await children.perform(definition, driver, context.in_workflow(f"The workflow {name}"), args, kwargs)
+
+    def options(*, bundle: Mapping[str, Any]) -> Any:
+        if not isinstance(bundle, Mapping):
+            raise UsageError(f"bundle= is a mapping of names to values, not {bundle!r:.60}.")
+        return workflow(definition, dict(bundle))
 
     handle = _wrapped(definition, call)
+    handle.options = options
     for method in (run, resume, start):
         bound = _coloured(definition, method)
         bound.__name__, bound.__doc__ = method.__name__, getattr(Workflow, method.__name__).__doc__
-        bound.__qualname__ = f"{definition.name}.{method.__name__}"
+        bound.__qualname__ = f"{name}.{method.__name__}"
         setattr(handle, method.__name__, bound)
     return handle
+
+
+def _refuse_nested_run(name: str) -> None:
+    """The outer run could catch the inner one's doubt as an ordinary error, and pay another way."""
+    here = context.place.get()
+    if here is not None and not (isinstance(here, context.Inside) and here.may_run_workflows):
+        raise UsageError(f"{name}.run was called inside a run. Call {name}(...) from the workflow, as a child run.")

@@ -11,15 +11,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from waypost._app import App, Home
+from waypost._app import App
 from waypost._errors import UsageError
 from waypost._handles import definition_of
-from waypost._runtime.definitions import EffectDefinition, WorkflowDefinition
+from waypost._home import Home
+from waypost._runtime.definitions import WorkflowDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING
+from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.running import Runner
 from waypost._runtime.signatures import Arguments
 from waypost._store import runs, urls
-from waypost._values import conversion, failures
+from waypost._values import conversion, failures, secrets
 
 
 def split(target: str, what: str = "WORKFLOW") -> tuple[str, str]:
@@ -107,10 +109,15 @@ class Target:
             return False
         return self.home.engine().store.read(lambda tx: runs.get(tx, run_id)) is not None
 
-    def run(self, run_id: str, arguments: Arguments | None) -> Any:
-        if self.workflow.is_async:
-            return asyncio.run(Runner(ASYNC, self.workflow, run_id, arguments).run())
-        return BLOCKING.run(Runner(BLOCKING, self.workflow, run_id, arguments).run())
+    def run(self, run_id: str, arguments: Arguments | None, given: Any = None) -> Any:
+        """`given` is the parsed JSON that the arguments were made from."""
+        typed = None if given is None or arguments is None else self._digest_of(given, arguments)
+        runner = Runner(ASYNC if self.workflow.is_async else BLOCKING, self.workflow, run_id, arguments, typed=typed)
+        return asyncio.run(runner.run()) if self.workflow.is_async else BLOCKING.run(runner.run())
+
+    def _digest_of(self, given: dict[str, Any], arguments: Arguments) -> str:
+        secret = self.workflow.unrecorded | {name for name, value in arguments.items() if secrets.is_secret(value)}
+        return self.home.codec.fingerprint({"json": {k: v for k, v in given.items() if k not in secret}}).digest
 
 
 def load(file: str, store: str | None) -> ModuleType:
@@ -123,6 +130,19 @@ def load(file: str, store: str | None) -> ModuleType:
         if address:
             home.move(address)
     return module
+
+
+def apps(file: str, store: str | None) -> list[App]:
+    module = load(file, store)
+    found = [home.app for home in homes_in(module)]
+    if not found:
+        raise UsageError(f"{file} has no waypost.App.")
+    return found
+
+
+def store_of(app: App) -> urls.StoreURL | None:
+    address = app._home.address
+    return (address.path or str(address)) if address else None
 
 
 def target(text: str, store: str | None) -> Target:

@@ -36,6 +36,8 @@ def test_the_demo_pays_twice_without_waypost_and_once_with_it(sync_project):
     assert "Verdict: safe to resume" in text
     [totals] = [line for line in text.splitlines() if "2 payments" in line]
     assert "1 payment" in totals
+    assert "1 payment" in text.splitlines()[-2]
+    assert "0 payments" in text.splitlines()[-2]
     assert list(Path().iterdir()) == []
 
 

@@ -114,3 +114,26 @@ def test_a_file_inside_a_package_can_import_its_siblings(sync_project):
     Path("shop/__init__.py").write_text("import waypost\napp = waypost.App('shop')")
     Path("shop/flows.py").write_text("from . import app\n@app.workflow\ndef main(): return __name__")
     assert json.loads(sync_project.waypost("run", "shop/flows.py:main", "--id", "r").out) == "shop.flows"
+
+
+def test_the_same_json_is_the_same_input_although_a_default_varies(sync_project):
+    sync_project.write("""
+        import pydantic, uuid
+
+        class Event(pydantic.BaseModel):
+            id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+        @app.workflow
+        def main(event: Event): return event.id
+    """)
+    assert sync_project.run(event={}).json == sync_project.run(event={}).json
+
+
+def test_output_that_cannot_be_written_gets_one_sentence(sync_project, run):
+    run("--input", '{"order": "A"}')
+    with open("/dev/full", "w") as full:
+        process = sync_project.spawn("-m", "waypost", "run", "agent.py:main", "--id", "r", stdout=full)
+    assert (process.wait(), process.stderr.read()) == (
+        2,
+        b"The output could not be written: No space left on device.\n",
+    )

@@ -77,7 +77,7 @@ def test_functions_that_cannot_be_recorded_are_refused(app):
         (lambda: app.step("name"), "options by keyword"),
         (lambda: app.step(name="plain")(awaited), "already has a step named plain"),
         (lambda: app.step(app.effect(plain)), "only one thing"),
-        (lambda: app.effect(plain).lookup(awaited), "must be a plain `def`"),
+        (lambda: app.workflow(on="topic", name="deaf")(lambda: 1), "must take the emitted value"),
     ]:
         with pytest.raises(waypost.UsageError, match=complaint):
             declare()

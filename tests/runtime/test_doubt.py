@@ -6,8 +6,8 @@ import pytest
 
 import waypost
 
-from support.project import KILLED
-from support.world import note, notes
+from support.project import KILLED, ended
+from support.world import note, notes, until_sync
 
 PAY = """
     @app.effect($OPTIONS)
@@ -39,13 +39,6 @@ LOOKUP = """
 def write(project, options="", before="", after="", lookup="", keyless=True):
     options = f"ignore=['reference'], {options}"
     project.write(PAY, OPTIONS=options, BEFORE=before, AFTER=after, LOOKUP=lookup, KEYLESS=keyless)
-
-
-def blocked(project):
-    with pytest.raises(waypost.RunBlocked) as stopped:
-        project.call()
-    assert stopped.value.reason == "in_doubt"
-    return str(stopped.value)
 
 
 def test_a_kill_after_a_keyless_bank_commits_blocks_with_one_payment(project):
@@ -88,7 +81,7 @@ def test_a_key_that_the_receiver_may_have_forgotten_is_not_sent_again(project):
     project.run(exits=KILLED)
     time.sleep(0.05)
     assert project.explain()["verdict"] == "needs_decision"
-    assert "forgotten" in blocked(project)
+    assert "forgotten" in project.blocks("in_doubt")
     assert len(notes("sends")) == 1
 
 
@@ -96,13 +89,13 @@ def test_calling_an_effect_idempotent_afterwards_does_not_cover_an_earlier_send(
     write(project, after="die_once()")
     project.run(exits=KILLED)
     write(project, "idempotent=True")
-    blocked(project)
+    project.blocks("in_doubt")
     assert len(notes("sends")) == 1
 
 
 def test_a_lookup_added_afterwards_unblocks_the_run(project):
     write(project, after="raise OSError")
-    blocked(project)
+    project.blocks("in_doubt")
     write(project, lookup=LOOKUP)
     assert project.call() == 500
     assert len(notes("sends")) == 1
@@ -138,13 +131,13 @@ def test_a_long_wait_for_an_attempt_to_arrive_holds_no_process(project):
 @pytest.mark.parametrize("answer", ["return False", "return {'found': True}", "raise OSError"])
 def test_any_other_answer_from_a_lookup_settles_nothing(project, answer):
     write(project, "arrives_within=0", after="raise OSError", lookup=f"@pay.lookup\nasync def _(): {answer}")
-    assert "its lookup" in blocked(project)
+    assert "its lookup" in project.blocks("in_doubt")
     assert len(notes("sends")) == 1
 
 
 def test_an_unexpected_error_is_a_doubt_and_the_report_says_how_to_declare_it(project):
     write(project, before="raise ConnectionRefusedError")
-    assert "rejected_on=[ConnectionRefusedError]" in blocked(project)
+    assert "rejected_on=[ConnectionRefusedError]" in project.blocks("in_doubt")
     assert notes("caught") == []
 
 
@@ -163,7 +156,7 @@ def test_a_rejected_resend_leaves_the_first_attempt_in_doubt(project):
         after="raise OSError",
     )
     for _ in range(2):
-        assert "says nothing about the attempt before it" in blocked(project)
+        assert "says nothing about the attempt before it" in project.blocks("in_doubt")
     assert (len(notes("bank")), notes("caught")) == (1, [])
 
 
@@ -177,13 +170,13 @@ def test_a_rejected_resend_counts_once_a_lookup_shows_that_nothing_arrived(proje
 def test_five_resends_in_doubt_block_the_run_for_good(project):
     write(project, "idempotent=True", after="raise OSError", keyless=False)
     for _ in range(2):
-        assert "5 re-sends" in blocked(project)
+        assert "5 re-sends" in project.blocks("in_doubt")
     assert len(notes("sends")) == 6
 
 
 def test_a_timeout_is_a_doubt_even_if_timeouts_are_declared_rejections(project):
     write(project, "timeout=0.05, rejected_on=[TimeoutError]", after="await nap(1)")
-    assert "timed out" in blocked(project)
+    assert "timed out" in project.blocks("in_doubt")
 
 
 def test_an_empty_lookup_is_not_trusted_while_a_timed_out_body_still_runs(sync_project):
@@ -195,7 +188,7 @@ def test_an_empty_lookup_is_not_trusted_while_a_timed_out_body_still_runs(sync_p
 def test_a_person_can_have_it_sent_once_more(project):
     write(project, before="if len(notes('sends')) < 3: raise OSError")
     for _ in range(2):
-        blocked(project)
+        project.blocks("in_doubt")
         with project.client() as client:
             client.resolve("r", 1, send_again=True, by="on call")
     assert project.call() == 500
@@ -205,7 +198,7 @@ def test_a_person_can_have_it_sent_once_more(project):
 
 def test_a_person_can_abandon_it(project):
     write(project, before="raise OSError")
-    blocked(project)
+    project.blocks("in_doubt")
     project.waypost("resolve", "r", "--call", 1, "--abandon")
     assert project.call() == "Rejected"
     assert len(notes("sends")) == 1
@@ -213,7 +206,7 @@ def test_a_person_can_abandon_it(project):
 
 def test_a_result_of_the_wrong_type_from_a_person_can_be_corrected(project):
     write(project, after="raise OSError")
-    blocked(project)
+    project.blocks("in_doubt")
     project.waypost("resolve", "r", "--call", 1, "--happened", '"five"')
     assert "is no int" in project.run(exits=4).err
     project.type(project.explain()["next"][0].replace("<result as JSON>", "500"))
@@ -225,3 +218,52 @@ def test_the_intent_is_durable_before_the_body_runs(project):
     project.call()
     [[call]] = notes("seen")
     assert (call["state"], call["args"]["cents"], call["key"]) == ("sending", 500, notes("bank")[0])
+
+
+def test_an_empty_lookup_is_not_trusted_while_the_thread_of_a_timed_out_async_body_runs(async_project):
+    sdk = "await asyncio.to_thread(lambda: (until_sync('go'), note('bank', key)))"
+    write(async_project, "timeout=0.05, arrives_within=0", before=sdk, lookup=LOOKUP)
+    process = async_project.begin()
+    until_sync(lambda: notes("sends") and async_project.explain()["status"] == "blocked")
+    note("go")
+    ended(process, exits=4)
+    assert async_project.call() == 500
+    assert len(notes("sends")) == len(notes("bank")) == 1
+
+
+def test_closing_the_app_does_not_make_a_running_attempt_look_dead(sync_project):
+    write(sync_project, "timeout=0.05, arrives_within=0", before="until_sync('go')", lookup=LOOKUP)
+    agent = sync_project.load()
+    for _ in range(2):
+        with pytest.raises(waypost.RunBlocked):
+            agent.main.run("r")
+        agent.app.close()
+    note("go")
+    until_sync("bank")
+    assert (agent.main.run("r"), len(notes("sends"))) == (500, 1)
+
+
+def test_a_result_from_a_person_is_typed_once_so_that_its_defaults_replay(project):
+    project.write("""
+        import dataclasses
+
+        @dataclass
+        class Receipt:
+            id: str = dataclasses.field(default_factory=lambda: os.urandom(4).hex())
+
+        @app.effect
+        async def pay() -> Receipt: raise OSError
+
+        @app.effect
+        async def mail(id): note("mail", id)
+
+        @app.workflow
+        async def main():
+            await mail((await pay()).id)
+            die_once()
+    """)
+    project.blocks("in_doubt")
+    project.waypost("resolve", "r", "--call", 1, "--happened", "{}")
+    project.run(exits=KILLED)
+    project.call()
+    assert len(notes("mail")) == 1

@@ -123,3 +123,28 @@ def test_a_key_of_none_is_refused_before_anything_is_sent(project):
     with pytest.raises(waypost.RunFailed, match="returned None"):
         project.call("A", 5)
     assert notes("sends") == []
+
+
+def test_a_key_does_not_depend_on_the_order_inside_a_mapping(project):
+    write(project)
+    assert project.call({"a": 1, "b": 2}, 5, run="x") == project.call({"b": 2, "a": 1}, 5, run="y")
+
+
+def test_a_whole_object_is_refused_as_a_key(project):
+    write(project, "lambda order: Order(order)", more="\n    @dataclass\n    class Order: id: str")
+    with pytest.raises(waypost.RunFailed, match="name the fields that identify it"):
+        project.call("A", 5)
+
+
+def test_a_plain_def_on_the_loop_does_not_wait_for_ever_on_a_run_of_that_loop(async_project):
+    agent = async_project.load("""
+        @app.effect(once_per="x")
+        def pay(): raise OSError(note("sends"))
+
+        @app.workflow
+        async def main(): pay()
+
+        async def both(): return await asyncio.gather(main.run("x"), main.run("y"), return_exceptions=True)
+    """)
+    assert [type(error) for error in finish(agent.both())] == [waypost.RunBlocked] * 2
+    assert notes("sends") == [True]

@@ -184,3 +184,22 @@ def test_a_live_run_cannot_be_resolved(sync_project):
         client.resolve("r", 2, abandon=True)
     note("go")
     ended(process)
+
+
+def test_a_forked_child_cannot_send_in_its_parents_name(sync_project):
+    sync_project.write("""
+        @app.effect
+        def pay(): note("bank")
+
+        @app.workflow
+        def main():
+            if (child := os.fork()) == 0:
+                try:
+                    pay()
+                except waypost.UsageError as error:
+                    note("refused", str(error))
+                os._exit(0)
+            os.waitpid(child, 0)
+    """)
+    sync_project.run()
+    assert ("forked process" in notes("refused")[0], notes("bank")) == (True, [])

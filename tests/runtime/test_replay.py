@@ -36,13 +36,6 @@ def interrupted(project, source):
         project.call()
 
 
-def diverged(project):
-    with pytest.raises(waypost.RunBlocked) as blocked:
-        project.call()
-    assert blocked.value.reason == "diverged"
-    return str(blocked.value)
-
-
 def test_recorded_calls_do_not_run_again_and_equal_calls_keep_their_order(project):
     project.write(
         TOOLS
@@ -101,7 +94,7 @@ def test_an_effect_with_other_arguments_blocks_and_the_report_compares_them(proj
     """,
     )
     project.edit("pay(100,", "pay(900,")
-    report = diverged(project)
+    report = project.blocks("diverged")
     assert ["cents", "100", "900", "<-", "differs"] in [line.split() for line in report.splitlines()]
     assert [row["same"] for row in project.explain()["differences"]] == [False, True]
     project.edit("pay(900,", "pay(100,")
@@ -121,7 +114,7 @@ def test_nothing_new_happens_and_the_run_cannot_end_while_an_effect_is_unclaimed
     """,
     )
     project.edit("await pay(100)", instead)
-    assert "without making call 1 (pay)" in diverged(project)
+    assert "without making call 1 (pay)" in project.blocks("diverged")
     assert notes("mail") == []
 
 
@@ -134,7 +127,7 @@ def test_a_step_with_other_arguments_blocks(project):
         await read(time.time()); interrupt()
     """,
     )
-    assert "other arguments than call 1" in diverged(project)
+    assert "other arguments than call 1" in project.blocks("diverged")
     assert len(notes("reads")) == 1
 
 
@@ -460,3 +453,92 @@ def test_plain_functions_work_inside_an_async_workflow(async_project):
     )
     async_project.call()
     assert sorted(notes("bank")) == [-2, -1, 1, 2]
+
+
+def test_a_retry_does_not_pay_again_for_work_that_went_on_after_the_error(project):
+    project.write(
+        FAILING
+        + """
+    @app.workflow
+    async def main():
+        errors = []
+        for order in "abc":
+            try:
+                await (flaky() if order == "a" else read(order))
+                await pay(order, str(waypost.uuid()))
+            except ConnectionError as error:
+                errors.append(error)
+        if errors:
+            raise ExceptionGroup("some orders failed", errors)
+    """
+    )
+    project.run(exits=1)
+    note("mended")
+    project.blocks("diverged")
+    project.type(project.explain()["next"][0])
+    project.call()
+    assert notes("bank") == ["b", "c", "a"]
+
+
+def test_a_replayed_error_does_not_cancel_a_branch_before_it_has_claimed_its_effect(async_project):
+    interrupted(
+        async_project,
+        """
+    @app.step
+    async def fail():
+        await until("bank")
+        await nap(0.1)
+        raise KeyError
+
+    async def chain():
+        await asyncio.gather(read(1), read(2))
+        await nap(0.05)
+        await pay(1)
+
+    @app.workflow
+    async def main():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(chain())
+                group.create_task(fail())
+        except* KeyError:
+            pass
+        interrupt()
+    """,
+    )
+    async_project.call()
+    assert notes("bank") == [1]
+
+
+def test_a_step_that_wait_for_cut_off_is_cut_off_again_on_replay(async_project):
+    interrupted(
+        async_project,
+        """
+    @app.step
+    async def ask(model):
+        await nap(9 if model == "big" and not notes("interrupted") else 0)
+        return model
+
+    @app.workflow
+    async def main():
+        try:
+            answer = await asyncio.wait_for(ask("big"), 1.5)
+        except TimeoutError:
+            answer = await ask("small")
+        await pay(answer)
+        interrupt()
+    """,
+    )
+    async_project.call()
+    assert notes("bank") == ["small"]
+
+
+def test_a_step_that_changes_its_argument_is_warned_of(project):
+    project.write("""
+        @app.step
+        async def reply(history): history.append("reply")
+
+        @app.workflow
+        async def main(): await reply([])
+    """)
+    assert "The step reply changed one of its arguments" in project.run().err

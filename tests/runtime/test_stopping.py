@@ -211,3 +211,25 @@ def test_a_run_does_not_complete_before_an_effect_that_nobody_awaits(async_proje
     )
     async_project.call()
     assert async_project.states() == [("pay", "done")]
+
+
+def test_a_withdrawn_cancellation_is_not_raised_after_a_caught_task_group(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    async def fail(): raise KeyError
+
+    @app.workflow
+    async def main():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+        except* KeyError:
+            asyncio.get_running_loop().call_later(0.2, note, "go")
+        async with asyncio.timeout(0.05):
+            await pay("card")
+        await mail()
+    """
+    )
+    async_project.call()
+    assert notes("mail") == [True]

@@ -13,6 +13,8 @@ import textwrap
 from pathlib import Path
 from types import ModuleType
 
+import pytest
+
 import waypost
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +25,7 @@ import asyncio, os, sys, time
 from dataclasses import dataclass
 import waypost
 from support.world import *
-app = waypost.App("test")
+app = waypost.App("test", patience=1)
 """
 _TWINS = r"\b(together|until|nap|waypost\.sleep|waypost\.receive|waypost\.first|waypost\.emit)\("
 
@@ -48,7 +50,7 @@ class Project:
     def write(self, source, **blanks):
         """Saves the program, which is written with `async def`. Each $NAME in it is filled from `blanks`."""
         source = textwrap.dedent(source)
-        for name, text in blanks.items():
+        for name, text in sorted(blanks.items(), reverse=True):  # $AB before $A
             source = source.replace(f"${name}", textwrap.dedent(str(text)))
         self._source = source
         Path("agent.py").write_text(_PRELUDE + (as_def(source) if self.colour == "def" else source))
@@ -101,6 +103,23 @@ class Project:
 
     def states(self, run="r"):
         return [(call["name"], call["state"]) for call in self.explain(run)["calls"]]
+
+    def waits(self, run="r"):
+        """Runs `main` here until it waits, and returns the numbers of the calls that await approval."""
+        with pytest.raises(waypost.RunWaiting):
+            self.call(run=run)
+        return [call["call"] for call in self.explain(run)["calls"] if call["state"] == "awaiting_approval"]
+
+    def blocks(self, reason):
+        """Runs `main` here until it blocks, and returns the message."""
+        with pytest.raises(waypost.RunBlocked) as blocked:
+            self.call()
+        assert blocked.value.reason == reason, str(blocked.value)
+        return str(blocked.value)
+
+    def approve(self, call, **options):
+        with self.client() as client:
+            client.approve("r", call, **options)
 
     def store_files(self):
         return list(Path(".waypost").glob("state.db")) + list(Path(".waypost").glob("state.db-wal"))

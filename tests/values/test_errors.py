@@ -82,3 +82,16 @@ def test_a_renamed_error_class_is_undecodable_until_it_is_registered():
         codec.load_error(blob)
     codec.catalog.register(Declined, None, ("Refused",))
     assert type(codec.load_error(blob)) is Declined
+
+
+def test_an_attribute_that_was_dropped_says_so_and_the_error_keeps_its_text():
+    class HTTPError(Exception):
+        def __str__(self):
+            return f"status {self.response.__name__}"
+
+    error, codec = HTTPError(), Codec()
+    error.response = json
+    back = codec.load_error(codec.store_error(error))
+    assert (isinstance(back, HTTPError), str(back)) == (True, "status json")
+    with pytest.raises(AttributeError, match="could not store this error's module"):
+        back.response.status_code  # noqa: B018

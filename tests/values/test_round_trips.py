@@ -224,3 +224,10 @@ def test_a_list_that_contains_itself_is_refused(codec):
 def test_damaged_bytes_are_undecodable(codec, noise, start):
     with pytest.raises(waypost.Undecodable):
         codec.load(start + b"\xff" + noise)
+
+
+def test_a_dataclass_that_is_also_a_list_is_refused():
+    codec, cls = Codec(), dataclasses.dataclass(type("Items", (list,), {}))
+    codec.catalog.admit(cls)
+    with pytest.raises(waypost.Unstorable, match="extends a built-in type"):
+        codec.store(cls(), "value")

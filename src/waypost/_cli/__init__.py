@@ -1,12 +1,13 @@
 """The `waypost` command: thin over App and Client."""
 
+import errno
 import os
 import sys
 from typing import Annotated
 
 import typer
 
-from waypost._cli import deciding, proving, reporting, running
+from waypost._cli import deciding, deploying, proving, reporting, running
 from waypost._cli.terminal import INTERRUPTED, REFUSED, say
 from waypost._errors import WaypostError
 
@@ -35,9 +36,20 @@ def _options(
 
 
 cli.command()(running.run)
+cli.command()(running.worker)
 cli.command("list")(reporting.list_runs)
 cli.command()(reporting.explain)
+cli.command()(reporting.history)
 cli.command()(deciding.resolve)
+cli.command()(deciding.approve)
+cli.command()(deciding.deny)
+cli.command(context_settings={"ignore_unknown_options": True})(deciding.send)  # so that -5 can be a message
+cli.command()(deciding.pause)
+cli.command()(deciding.resume)
+cli.command()(deciding.cancel)
+cli.command()(deciding.rewind)
+cli.command()(deploying.check)
+cli.command()(deploying.upgrade)
 cli.command()(proving.crashtest)
 cli.command()(proving.demo)
 
@@ -56,6 +68,10 @@ def main() -> None:
         sys.exit(REFUSED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries to flush it again at exit
+        if error.errno == errno.ENOSPC:
+            say(f"The output could not be written: {error.strerror}.")
+        sys.exit(REFUSED)

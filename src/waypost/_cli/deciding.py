@@ -7,8 +7,10 @@ import typer
 from waypost._cli.terminal import AsJson, By, CallNumber, RunId, StoreOption, json_from, print_json, say
 from waypost._client import Client
 from waypost._errors import UsageError
-from waypost._journal.explanation import RESULT_PLACEHOLDER
+from waypost._journal.explanation import MESSAGE_PLACEHOLDER, RESULT_PLACEHOLDER
 from waypost._values import codec, conversion
+
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Why. It is recorded.")]
 
 
 def resolve(
@@ -21,20 +23,123 @@ def resolve(
     store: StoreOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Settle an effect that may or may not have happened."""
+    """Settle an effect that may or may not have happened, or an undo that failed."""
     if (happened is not None) + send_again + abandon != 1:
         raise UsageError("Give exactly one of --happened JSON, --send-again and --abandon.")
     if happened == RESULT_PLACEHOLDER:
         raise UsageError(f"Replace {RESULT_PLACEHOLDER} with what the effect would have returned, or with null.")
-    result = {} if happened is None else {"happened": _typed(happened, "--happened")}
+    result = {} if happened is None else {"happened": _typed(json_from(happened, "--happened"))}
     with Client(store) as client:
         client.resolve(run_id, call, send_again=send_again, abandon=abandon, by=by, **result)
         meaning = "is recorded as done" if result else "will be sent again" if send_again else "is abandoned"
         _confirm(client, run_id, f"Call {call} of run {run_id} {meaning}.", as_json)
 
 
-def _typed(value: str, what: str) -> Any:
-    return codec.Text(conversion.write_json(json_from(value, what)))
+def approve(
+    run_id: RunId,
+    call: CallNumber,
+    args: Annotated[str | None, typer.Option(metavar="JSON", help="An object of corrected arguments.")] = None,
+    reason: Reason = None,
+    by: By = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Approve one call, as it is or with corrected arguments."""
+    changes = {} if args is None else json_from(args, "--args")
+    if not isinstance(changes, dict):
+        raise UsageError("--args must be a JSON object of arguments by name.")
+    with Client(store) as client:
+        client.approve(
+            run_id, call, args={name: _typed(value) for name, value in changes.items()}, by=by, reason=reason
+        )
+        _confirm(client, run_id, f"Call {call} of run {run_id} is approved.", as_json)
+
+
+def deny(
+    run_id: RunId,
+    call: CallNumber,
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why. The workflow sees this.")] = None,
+    by: By = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse one call."""
+    with Client(store) as client:
+        client.deny(run_id, call, by=by, reason=reason)
+        _confirm(client, run_id, f"Call {call} of run {run_id} is denied.", as_json)
+
+
+def send(
+    run_id: RunId,
+    topic: Annotated[str, typer.Argument(metavar="TOPIC", show_default=False)],
+    value: Annotated[str, typer.Argument(metavar="JSON", help="@FILE reads a file, and - stdin.", show_default=False)],
+    sender_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="A message is taken once for each id.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a run a message, for `waypost.receive`."""
+    if value == MESSAGE_PLACEHOLDER:
+        raise UsageError(f"Replace {MESSAGE_PLACEHOLDER} with the message.")
+    message = _typed(json_from(value, "The message"))
+    with Client(store) as client:
+        new = client.send(run_id, topic, message, id=sender_id)
+        _confirm(client, run_id, f"Run {run_id} {'has the message' if new else 'had that message already'}.", as_json)
+
+
+def pause(
+    run_id: RunId, reason: Reason = None, by: By = None, store: StoreOption = None, as_json: AsJson = False
+) -> None:
+    """Stop a run at its next call, until `waypost resume`."""
+    with Client(store) as client:
+        client.pause(run_id, by=by, reason=reason)
+        _confirm(client, run_id, f"Run {run_id} makes no further call.", as_json)
+
+
+def resume(
+    run_id: RunId, reason: Reason = None, by: By = None, store: StoreOption = None, as_json: AsJson = False
+) -> None:
+    """End a pause."""
+    with Client(store) as client:
+        client.resume(run_id, by=by, reason=reason)
+        _confirm(client, run_id, f"Run {run_id} may go on.", as_json)
+
+
+def cancel(
+    run_id: RunId, reason: Reason = None, by: By = None, store: StoreOption = None, as_json: AsJson = False
+) -> None:
+    """End a run at its next call, and have its open sagas undone."""
+    with Client(store) as client:
+        client.cancel(run_id, by=by, reason=reason)
+        over = client.explain(run_id).status == "cancelled"
+        _confirm(client, run_id, f"Run {run_id} {'is cancelled' if over else 'ends when it is next driven'}.", as_json)
+
+
+def rewind(
+    run_id: RunId,
+    before: Annotated[str, typer.Option(metavar="NAME|N", help="A call's number, or a name for its latest call.")],
+    undo: Annotated[bool, typer.Option("--undo", help="First undo the effects from there on.")] = False,
+    allow_new: Annotated[bool, typer.Option("--allow-new", help="Let those effects stand, and allow others.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
+    reason: Reason = None,
+    by: By = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set aside a run's calls from a chosen one on, so that it decides afresh. Effects stand."""
+    with Client(store) as client:
+        done = client.rewind(run_id, before, undo=undo, allow_new=allow_new, dry_run=dry_run, by=by, reason=reason)
+        if as_json:
+            print_json(done.to_json())
+        else:
+            print(done, flush=True)
+        if not dry_run:
+            _confirm(client, run_id, f"Run {run_id} is rewound.", False)
+
+
+def _typed(parsed: Any) -> codec.Text:
+    return codec.Text(conversion.write_json(parsed))
 
 
 def _confirm(client: Client, run_id: str, done: str, as_json: bool) -> None:

@@ -11,6 +11,7 @@ from waypost import _loading
 from waypost._cli import terminal
 from waypost._cli.terminal import AsJson, Input, Target, say
 from waypost._errors import UsageError
+from waypost._values import codec, conversion
 
 _Unused = Annotated[str | None, typer.Option("--store", hidden=True, help="Ignored: it uses a scratch store.")]
 
@@ -18,6 +19,9 @@ _Unused = Annotated[str | None, typer.Option("--store", hidden=True, help="Ignor
 def crashtest(
     target: Target,
     given: Input = None,
+    send: Annotated[
+        list[str] | None, typer.Option(metavar="TOPIC=JSON", help="A message for the run. It can be given again.")
+    ] = None,
     reset: Annotated[
         str | None, typer.Option(metavar="[FILE:]FUNCTION", help="Called before each trial, to reset test doubles.")
     ] = None,
@@ -45,7 +49,12 @@ def crashtest(
     say(_crashtest.WARNING)
     loaded = _loading.target(target, "memory:")
     test = _crashtest.CrashTest(
-        loaded.workflow, loaded.arguments(parsed, "--input"), _hook(reset, file), _hook(check, file), timeout
+        loaded.workflow,
+        loaded.arguments(parsed, "--input"),
+        [*map(_message, send or ())],
+        _hook(reset, file),
+        _hook(check, file),
+        timeout,
     )
     if sys.stdin.isatty() and sys.stderr.isatty() and not yes:
         typer.confirm("Go on?", abort=True, err=True)
@@ -58,6 +67,13 @@ def crashtest(
         else:
             print(report, file=stdout)
     raise typer.Exit(0 if report.ok else terminal.FAILED)
+
+
+def _message(option: str) -> tuple[str, codec.Text]:
+    topic, separator, value = option.partition("=")
+    if not separator:
+        raise UsageError(f"--send takes TOPIC=JSON, not {option!r}.")
+    return topic, codec.Text(conversion.write_json(terminal.json_from(value, "--send")))
 
 
 def _hook(named: str | None, default_file: str) -> Callable[..., Any] | None:

@@ -8,25 +8,35 @@ import typer
 from waypost._cli.terminal import AsJson, RunId, StoreOption, print_json, say
 from waypost._client import Client
 from waypost._journal.states import Status
+from waypost._steering.listing import RunSummary
 from waypost._values.display import printable
 
 
 def list_runs(
     status: Annotated[str | None, typer.Option(metavar="S", help=f"One of: {', '.join(Status)}.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", help="At most this many.")] = None,
+    needs_person: Annotated[bool, typer.Option("--needs-person", help="Only those that await a person.")] = False,
     store: StoreOption = None,
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
     with Client(store) as client:
-        runs = client.list(status, limit=limit)
+        runs = client.list(status, limit=limit, needs_person=needs_person)
     if as_json:
         print_json([run.to_json() for run in runs])
     elif not runs:
-        say(f"There are no {status} runs." if status else "There are no runs.")
+        say("There are no such runs." if status or needs_person else "There are no runs.")
     else:
-        rows = [(r.run, r.workflow, r.status, r.reason or "", r.updated_at[:19].replace("T", " ")) for r in runs]
-        print_table(("RUN", "WORKFLOW", "STATUS", "REASON", "UPDATED (UTC)"), rows)
+        rows = [
+            (r.run, r.workflow, r.status, r.reason or "", r.updated_at[:19].replace("T", " "), _need(r)) for r in runs
+        ]
+        print_table(("RUN", "WORKFLOW", "STATUS", "REASON", "UPDATED (UTC)", "NEEDS"), rows)
+
+
+def _need(run: RunSummary) -> str:
+    if run.approvals:
+        return "approval of " + ", ".join(f"{call['name']} (call {call['call']})" for call in run.approvals)
+    return "a decision" if run.needs_person else ""
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -49,3 +59,18 @@ def explain(
         print_json(explanation.to_json())
     else:
         print(explanation.to_text(everything=everything))
+
+
+def history(
+    run_id: RunId,
+    everything: Annotated[bool, typer.Option("--all", help="List every call of each branch.")] = False,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show every branch of a run, with its parent, time, author and reason."""
+    with Client(store) as client:
+        found = client.history(run_id)
+    if as_json:
+        print_json(found.to_json())
+    else:
+        print(found.to_text(everything=everything))

@@ -1,6 +1,7 @@
 """The commands that drive runs."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import sys
@@ -10,9 +11,10 @@ import typer
 
 from waypost import _loading
 from waypost._cli import terminal
-from waypost._cli.terminal import Input, StoreOption, Target, say
+from waypost._cli.terminal import File, Input, StoreOption, Target, say
 from waypost._errors import RunBlocked, RunStopped, RunWaiting
 from waypost._journal.records import check_id
+from waypost._runtime.worker import Worker
 from waypost._store import situations
 from waypost._values import blobs, display
 
@@ -42,7 +44,7 @@ def run(
         arguments = loaded.arguments(parsed, f"Run {run_id} is new, and --input" if given is None else "--input")
     signals = catch_signals()
     try:
-        loaded.run(run_id, arguments)
+        loaded.run(run_id, arguments, parsed)
     except RunStopped as stopped:
         say(str(stopped))
         raise typer.Exit(_EXIT_CODES.get(type(stopped), terminal.FAILED)) from None
@@ -56,6 +58,22 @@ def run(
     outcome = opened.read(lambda tx: situations.require(tx, opened, run_id)).outcome
     with stdout:
         terminal.print_json(display.plain(blobs.unpack(outcome or b"")), stdout)
+
+
+def worker(
+    file: File,
+    drain: Annotated[bool, typer.Option("--drain", help="Exit once no run is ready.")] = False,
+    concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="The most runs at one time.")] = 100,
+    store: StoreOption = None,
+) -> None:
+    """Drive the queued, due and orphaned runs of the apps in FILE, until stopped."""
+    show_log()
+    homes = [app._home for app in _loading.apps(file, store)]
+    for home in homes:
+        home.engine()
+    catch_signals()
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(Worker(homes, concurrency).work(drain=drain))
 
 
 def show_log() -> None:

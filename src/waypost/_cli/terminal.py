@@ -16,6 +16,7 @@ FAILED, REFUSED, WAITING, BLOCKED, INTERRUPTED = 1, 2, 3, 4, 130
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.", show_default=False)]
 Target = Annotated[str, typer.Argument(metavar="FILE:WORKFLOW", help="Such as agent.py:refund.", show_default=False)]
+File = Annotated[str, typer.Argument(metavar="FILE", help="The Python file with the app.", show_default=False)]
 CallNumber = Annotated[int, typer.Option("--call", metavar="N", help="The call's number in `waypost explain`.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decided.  [default: your user name]")]

@@ -23,11 +23,17 @@ def decide(order: Any) -> Any:
     return plan
 
 
-@app.effect(once_per="{order_id}", ignore=["reference"])
+@app.effect(once_per="{order_id}", ignore=["reference"], needs_approval=lambda order_id: order_id.startswith("BIG"))
 def pay(order_id: str, cents: int, reference: str) -> Any:
     print(f"agent: tells the bank to pay {cents} cents", flush=True)
     key = waypost.idempotency_key()
     return bank.ask(BANK, "transfer", order_id=order_id, cents=cents, reference=reference, key=key)
+
+
+@pay.guard
+def _(order_id: str) -> None:
+    print("agent: checks that the order has not changed", flush=True)
+    get_order.unchanged(order_id)
 
 
 @pay.lookup
@@ -39,5 +45,8 @@ def _() -> waypost.Happened[Any] | None:
 
 @app.workflow
 def refund(order_id: str) -> Any:
-    plan = decide(get_order(order_id))
+    order = get_order(order_id)
+    if order["disputed"]:
+        return "not refunded: the customer's bank is already taking the money back"
+    plan = decide(order)
     return pay(order_id, plan["cents"], plan["reference"])

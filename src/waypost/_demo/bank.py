@@ -13,10 +13,15 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Bank:
     def __init__(self) -> None:
         self._payments: list[dict[str, Any]] = []
+        self._disputed: set[str] = set()
         self._stalling = False
 
     def order(self, order_id: str) -> dict[str, Any]:
-        return {"id": order_id, "item": "glass teapot", "cents": 5000, "complaint": "It arrived in pieces."}
+        cents = 90_000 if order_id.startswith("BIG") else 5000
+        return {"cents": cents, "disputed": order_id in self._disputed, "complaint": "It arrived in pieces."}
+
+    def chargeback(self, order_id: str) -> None:
+        self._disputed.add(order_id)
 
     def transfer(self, order_id: str, cents: int, reference: str, key: str | None = None) -> dict[str, Any]:
         payment = {"id": f"P{len(self._payments) + 1}", "order_id": order_id, "cents": cents, "reference": reference}

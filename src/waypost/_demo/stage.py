@@ -44,13 +44,13 @@ class Stage:
     def bank(self, action: str, **arguments: Any) -> Any:
         return bank.ask(self._bank, action, **arguments)
 
-    def waypost(self, *arguments: str, expect: int = 0, kill: bool = False) -> None:
+    def waypost(self, *arguments: str, expect: tuple[int, ...] = (0,), kill: bool = False) -> None:
         self._run(["waypost", *arguments], ["-m", "waypost", *arguments], expect, kill)
 
     def plain_agent(self, order_id: str, *, kill: bool = False) -> None:
-        self._run(["python", "plain_agent.py", order_id], ["plain_agent.py", order_id], 0, kill)
+        self._run(["python", "plain_agent.py", order_id], ["plain_agent.py", order_id], (0,), kill)
 
-    def _run(self, shown: list[str], arguments: list[str], expect: int, kill: bool) -> None:
+    def _run(self, shown: list[str], arguments: list[str], expect: tuple[int, ...], kill: bool) -> None:
         self.console.print(f"  $ {shlex.join(shown)}", style="bold")
         if kill:
             self.bank("stall")
@@ -65,7 +65,7 @@ class Stage:
         ) as process:
             killed = kill and self._kill_once_paid(process)
             lines = process.communicate()[0].splitlines()
-        if not killed and (kill or process.returncode != expect):
+        if not killed and (kill or process.returncode not in expect):
             cause = next((line for line in reversed(lines) if "Error" in line), "\n".join(lines))
             raise WaypostError(f"The demo's agent stopped early: {cause}")
         for line in lines:

@@ -15,11 +15,14 @@ def tell(model: str | None) -> None:
         _crash_without_waypost(demo, "A1")
         _crash(demo, "B2")
         _ledgers(demo, {"Without Waypost": "A1", "With Waypost": "B2"})
+        _rewind(demo, "B2")
+        _chargeback(demo, "BIG3")
+        _ledgers(demo, {"After the rewind": "B2", "After the chargeback": "BIG3"})
 
 
 def _run(demo: Stage, order_id: str, *, first: bool = False, expect: int = 0, kill: bool = False) -> None:
     given = ["--input", f'{{"order_id": "{order_id}"}}'] if first else []
-    demo.waypost("run", "agent.py:refund", "--id", f"refund-{order_id}", *given, expect=expect, kill=kill)
+    demo.waypost("run", "agent.py:refund", "--id", f"refund-{order_id}", *given, expect=(expect,), kill=kill)
 
 
 def _crash_without_waypost(demo: Stage, order_id: str) -> None:
@@ -32,6 +35,22 @@ def _crash(demo: Stage, order_id: str) -> None:
     demo.heading("2. The same crash, with Waypost")
     _run(demo, order_id, first=True, kill=True)
     demo.waypost("explain", f"refund-{order_id}")
+    _run(demo, order_id)
+
+
+def _rewind(demo: Stage, order_id: str) -> None:
+    demo.heading("3. A rewind to before the model call cannot pay twice")
+    demo.waypost("rewind", f"refund-{order_id}", "--before", "decide")
+    demo.waypost("run", "agent.py:refund", "--id", f"refund-{order_id}", expect=(0, 4))
+    demo.narrate("The model decided afresh, with a new reference, and the bank was not told to pay.")
+
+
+def _chargeback(demo: Stage, order_id: str) -> None:
+    demo.heading("4. A chargeback stops a refund that a person has approved")
+    _run(demo, order_id, first=True, expect=3)
+    demo.bank("chargeback", order_id=order_id)
+    demo.narrate("While the refund waits, the customer opens a chargeback. The approver does not know.", "red")
+    demo.waypost("approve", f"refund-{order_id}", "--call", "3")
     _run(demo, order_id)
 
 

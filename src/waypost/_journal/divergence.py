@@ -19,11 +19,13 @@ def between(request: Request, requested: Fingerprint, unclaimed: Iterable[Call])
     namesakes = [call for call in calls if call.name == request.name]
     if not namesakes:
         shown = ", ".join(f"{name}={preview}" for name, (_, preview) in requested.arguments.items())
-        return unclaimed_at(f"asked for the new effect {request.name}({shown})", calls)
+        return unclaimed_at(f"asked for the new {request.kind} {request.name}({shown})", calls)
     tables = {call.number: _table(call, requested) for call in namesakes[:_MOST_CALLS]}
     nearest = min(tables, key=lambda number: sum(not row["same"] for row in tables[number]))
+    same = all(row["same"] for row in tables[nearest])
+    how = "in another child run than call {} was" if same else "with other arguments than call {} had"
     return {
-        "why": f"the replay asked for {request.name} with other arguments than call {nearest} had",
+        "why": f"the replay asked for {request.name} {how.format(nearest)}",
         "calls": [nearest],
         "differences": tables[nearest],
     }

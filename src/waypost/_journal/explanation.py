@@ -2,16 +2,23 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
-from typing import Any
+from dataclasses import dataclass, replace
 
-from waypost._errors import Undecodable
-from waypost._journal.records import Call, Run
-from waypost._journal.states import ERRORS, UNSETTLED, Reason, State, Status, Verdict
-from waypost._values import blobs, display, failures
+from waypost._journal.records import Call, Message, Run, child_id
+from waypost._journal.states import FINAL, Interrupt, Kind, Reason, State, Status, Verdict
 
 RESULT_PLACEHOLDER = "<result as JSON>"
+MESSAGE_PLACEHOLDER = "<message as JSON>"
+
+_CHILD_ENDS = {State.DONE: Status.COMPLETED, State.FAILED: Status.FAILED, State.CANCELLED: Status.CANCELLED}
+
+
+def child_run(root: Run, child: Call) -> Run:
+    """A child as a run. Until it ends, it shares the state of its top-level run."""
+    run = replace(root, id=child_id(root.id, child.number), workflow=child.name, created_at=child.at, parent=root.id)
+    if child.state not in _CHILD_ENDS:
+        return run
+    return replace(run, status=_CHILD_ENDS[child.state], reason=None, detail={}, outcome=child.outcome, wake_at=None)
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,10 @@ class Situation:
     """A run's records, and the little that must be known of the world to read them."""
 
     run: Run
+    root_id: str
     calls: Sequence[Call]
+    messages: Sequence[Message]
+    """Those that no call has taken."""
     live: bool
     now: float
     store_option: Sequence[str]
@@ -27,9 +37,13 @@ class Situation:
     def state_of(self, call: Call) -> State:
         return State.IN_DOUBT if call.state is State.SENDING and not self.live else call.state
 
+    def in_state(self, *states: State) -> list[Call]:
+        return [call for call in self.calls if self.state_of(call) in states]
+
     @property
-    def doubts(self) -> list[Call]:
-        return [call for call in self.calls if self.state_of(call) is State.IN_DOUBT]
+    def named(self) -> list[Call]:
+        """The calls that the run's status is about."""
+        return [call for call in self.calls if call.number in self.run.detail.get("calls", ())]
 
     def can_resend(self, call: Call) -> bool:
         entry = call.ledger
@@ -38,18 +52,37 @@ class Situation:
     @property
     def questions(self) -> list[Call]:
         """The doubts that only a person can settle."""
-        open_doubts = [call for call in self.doubts if not call.ledger.send_again]
-        if self.run.reason is Reason.IN_DOUBT:
-            stuck = self.run.detail.get("calls", ())
-            return [c for c in open_doubts if c.number in stuck or not (c.ledger.has_lookup or self.can_resend(c))]
-        return [call for call in open_doubts if not (call.ledger.has_lookup or self.can_resend(call))]
+        stuck = self.named if self.run.reason in (Reason.IN_DOUBT, Reason.UNDO_FAILED) else []
+        return [
+            call
+            for call in self.in_state(State.IN_DOUBT)
+            if not call.ledger.send_again and (call in stuck or not (call.ledger.has_lookup or self.can_resend(call)))
+        ]
+
+    @property
+    def failed_undo(self) -> Call | None:
+        """The undo that certainly did not happen, and blocks the run."""
+        named = self.named if self.run.reason is Reason.UNDO_FAILED else []
+        return next((call for call in named if call.state in (State.REJECTED, State.NOT_SENT)), None)
+
+    @property
+    def lacking_result(self) -> Call | None:
+        """The effect that happened but blocks the run for want of a readable result."""
+        named = self.named if self.run.reason is Reason.UNDECODABLE else []
+        return next((call for call in named if call.entry and call.state in (State.DONE, State.UNDONE)), None)
+
+    def has_expired(self, call: Call) -> bool:
+        approval = call.ledger.approval
+        return approval is not None and approval.expires_at is not None and approval.expires_at <= self.now
 
     @property
     def verdict(self) -> Verdict:
         status = self.run.status
+        if status is Status.FAILED and self.run.detail.get("undone"):
+            return Verdict.MUST_RESTART
         if status is Status.FAILED and self.run.detail.get("retry"):
             return Verdict.SAFE_TO_RESUME
-        if status in (Status.COMPLETED, Status.FAILED, Status.CANCELLED):
+        if status in FINAL or status is Status.FAILED:
             return Verdict.FINISHED
         if status is Status.RUNNING and self.live:
             return Verdict.RUNNING
@@ -57,113 +90,63 @@ class Situation:
             return Verdict.NEEDS_DECISION
         return Verdict.WAITING if status is Status.WAITING else Verdict.SAFE_TO_RESUME
 
-    def command(self, verb: str, *options: str, run_id: str | None = None) -> str:
-        run_id = run_id or self.run.id
-        if run_id.startswith("-"):
-            return shlex.join(["waypost", verb, *options, *self.store_option, "--", run_id])
-        return shlex.join(["waypost", verb, run_id, *options, *self.store_option])
+    def command(self, verb: str, *options: str, run_id: str | None = None, words: Sequence[str] = ()) -> str:
+        words = [run_id or self.root_id, *words]
+        if any(word.startswith("-") for word in words):
+            return shlex.join(["waypost", verb, *options, *self.store_option, "--", *words])
+        return shlex.join(["waypost", verb, *words, *options, *self.store_option])
 
     @property
     def resume_command(self) -> str:
-        return shlex.join(["waypost", "run", self.run.location, "--id", self.run.id, *self.store_option])
+        return shlex.join(["waypost", "run", self.run.location, "--id", self.root_id, *self.store_option])
 
-    def resolve_commands(self, number: int, run_id: str | None = None) -> list[str]:
+    def _resolve_commands(self, number: int, run_id: str | None = None) -> list[str]:
         choices = (["--happened", RESULT_PLACEHOLDER], ["--send-again"], ["--abandon"])
         return [self.command("resolve", "--call", str(number), *choice, run_id=run_id) for choice in choices]
 
+    def _answers(self) -> list[str]:
+        if self.run.interrupt is Interrupt.CANCEL:
+            return []
+        requests = [call for call in self.in_state(State.AWAITING_APPROVAL) if not self.has_expired(call)]
+        commands = [self.command(verb, "--call", str(call.number)) for call in requests for verb in ("approve", "deny")]
+        waits = self.named if self.run.status is Status.WAITING else self.calls if self.live else []
+        topics = [call.name for call in waits if call.kind is Kind.MESSAGE and call.state is State.WAITING]
+        sends = [self.command("send", run_id=self.run.id, words=[topic, MESSAGE_PLACEHOLDER]) for topic in topics]
+        return commands + list(dict.fromkeys(sends)) + [self.command("resume")] * (self.run.reason is Reason.PAUSED)
+
+    def _ways_back(self) -> list[str]:
+        if self.run.reason is Reason.STALE:
+            before = self.run.detail.get("read")
+            effects = [call for call in self.calls if call.is_own_act and before and call.number >= before]
+        elif self.run.reason is Reason.DIVERGED and (named := self.named):
+            # An effect that is adrift is in the tail of any rewind, so one that goes back a single call will do.
+            before = self.calls[-1].number if named[0].entry and named[0].entry.adrift else named[0].number
+            effects = [call for call in self.calls if call.is_own_act and (call.number >= before or call.ledger.adrift)]
+        else:
+            return []
+        ways = [["--undo"]] * all(call.ledger.has_undo for call in effects) + [["--allow-new"]] if effects else [[]]
+        rewinds = [self.command("rewind", "--before", str(before), *way) for way in ways] if before else []
+        return [*rewinds, self.command("cancel")]
+
     @property
-    def lacking_result(self) -> Call | None:
-        """The effect that happened but blocks the run for want of a readable result."""
-        named = self.run.detail.get("calls", ()) if self.run.reason is Reason.UNDECODABLE else ()
-        return next((c for c in self.calls if c.number in named and c.entry and c.state is State.DONE), None)
+    def decisions(self) -> list[str]:
+        """The commands by which a person can move the run on."""
+        if self.run.status in FINAL or self.run.status is Status.FAILED:
+            return []
+        if self.verdict is Verdict.RUNNING:
+            return self._answers()
+        to_resolve = self.questions + ([self.failed_undo] if self.failed_undo else [])
+        commands = [command for call in to_resolve for command in self._resolve_commands(call.number)]
+        if holder := self.run.detail.get("holder"):
+            commands += self._resolve_commands(holder[1], holder[0])
+        if call := self.lacking_result:
+            commands += self._resolve_commands(call.number)[:1]
+        return commands + self._answers() + self._ways_back()
+
+    @property
+    def can_resume(self) -> bool:
+        return self.verdict not in (Verdict.FINISHED, Verdict.RUNNING, Verdict.MUST_RESTART)
 
     @property
     def next(self) -> list[str]:
-        if self.verdict in (Verdict.FINISHED, Verdict.RUNNING, Verdict.MUST_RESTART):
-            return []
-        commands = [command for call in self.questions for command in self.resolve_commands(call.number)]
-        if holder := self.run.detail.get("holder"):
-            commands += self.resolve_commands(holder[1], holder[0])
-        if call := self.lacking_result:
-            commands += self.resolve_commands(call.number)[:1]
-        return [*commands, self.resume_command]
-
-    def to_json(self) -> dict[str, Any]:
-        run = self.run
-        return {
-            **summary(run),
-            "verdict": str(self.verdict),
-            "next": self.next,
-            "why": run.detail.get("why"),
-            "differences": run.detail.get("differences"),
-            "result": _read(run.outcome) if run.status is Status.COMPLETED else None,
-            "error": error_text(run.outcome) if run.status is Status.FAILED else None,
-            "owner": run.owner.partition(" ")[2] if run.owner and self.live else None,
-            "source_digest": run.source_digest,
-            "calls": [_call_json(replace(call, state=self.state_of(call))) for call in self.calls],
-        }
-
-
-def summary(run: Run) -> dict[str, Any]:
-    return {
-        "run": run.id,
-        "app": run.app,
-        "workflow": run.workflow,
-        "status": str(run.status),
-        "reason": run.reason and str(run.reason),
-        "created_at": timestamp(run.created_at),
-        "updated_at": timestamp(run.updated_at),
-        "wake_at": timestamp(run.wake_at),
-    }
-
-
-def timestamp(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-
-
-def tree_of(blob: bytes | None) -> blobs.Tree:
-    """Reports must work on a damaged record too."""
-    try:
-        return blobs.unpack(blob) if blob else None
-    except Undecodable:
-        return None
-
-
-def _read(blob: bytes | None) -> Any:
-    return display.plain(tree_of(blob))
-
-
-def error_text(blob: bytes | None) -> str:
-    record = tree_of(blob)
-    return failures.describe_record(record) if record else "(an error that cannot be read)"
-
-
-def previews(call: Call) -> dict[str, str]:
-    if call.entry:
-        return {name: display.preview(tree) for name, tree in (tree_of(call.args) or {}).items()}
-    return {name: preview for name, (_, preview) in (tree_of(call.compared) or {}).items()}
-
-
-def _call_json(call: Call) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "call": call.number,
-        "name": call.name,
-        "kind": str(call.kind),
-        "state": str(call.state),
-        "at": timestamp(call.at),
-        "error": error_text(call.outcome) if call.state in ERRORS else None,
-    }
-    if not (entry := call.entry):
-        return found | {"previews": previews(call)}
-    return found | {
-        "args": {name: display.plain(tree) for name, tree in (tree_of(call.args) or {}).items()},
-        "result": None if call.state in ERRORS | UNSETTLED else _read(call.outcome),
-        "key": entry.key,
-        "once_per": entry.once_per,
-        "taken_from": entry.taken_from and {"run": entry.taken_from[0], "call": entry.taken_from[1]},
-        "attempts": [
-            {"sent_at": timestamp(attempt.sent_at), "ended_at": timestamp(attempt.ended_at), "error": attempt.error}
-            for attempt in entry.attempts
-        ],
-        "decisions": [asdict(decision) | {"at": timestamp(decision.at)} for decision in entry.decisions],
-    }
+        return self.decisions + [self.resume_command] * self.can_resume

@@ -1,23 +1,31 @@
 """The records of runs and calls."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from waypost._errors import UsageError
-from waypost._journal.states import STANDING, Kind, Reason, State, Status
+from waypost._journal.states import STANDING, Interrupt, Kind, Reason, State, Status
 
 MAX_ID_CHARACTERS = 256
 MAX_CRASHES = 5
 
 
-def check_id(run_id: object) -> str:
+def check_id(run_id: object, *, child: bool = False) -> str:
+    """With `child`, it may be that of a child, which is a little longer than its top-level run's."""
     if not isinstance(run_id, str):
         raise UsageError(f"A run id is a string and comes first, before the workflow's arguments; got {run_id!r:.60}.")
-    if len(run_id) > MAX_ID_CHARACTERS:
+    if len(re.sub(r"#\d{1,10}$", "", run_id) if child else run_id) > MAX_ID_CHARACTERS:
         raise UsageError(f"A run id has at most {MAX_ID_CHARACTERS} characters, and this one has {len(run_id)}.")
     if not run_id.strip() or not run_id.isprintable():
         raise UsageError(f"A run id is printable text and not blank; got {run_id!r}.")
     return run_id
+
+
+def check_topic(topic: object) -> str:
+    if not isinstance(topic, str) or not 0 < len(topic) <= MAX_ID_CHARACTERS:
+        raise UsageError(f"A topic is a string of 1 to {MAX_ID_CHARACTERS} characters, not {topic!r:.80}.")
+    return topic
 
 
 @dataclass(slots=True)
@@ -32,6 +40,8 @@ class Run:
     location: str
     """The FILE:WORKFLOW that last drove it, for the commands that reports print."""
     source_digest: str
+    version: str = ""
+    interrupt: Interrupt | None = None
     reason: Reason | None = None
     detail: dict[str, Any] = field(default_factory=dict)
     """What the status needs said: `why`, the `calls` concerned, and the `differences` of a divergence."""
@@ -42,6 +52,8 @@ class Run:
     lease_until: float = 0.0
     crashes: int = 0
     """Owners that died since the last new outcome."""
+    parent: str | None = None
+    """Only where a report shows a child as a run."""
 
 
 @dataclass(slots=True)
@@ -54,7 +66,10 @@ class Attempt:
     """When it was known that this attempt had returned or that its process was dead."""
     error: str | None = None
     error_class: str | None = None
+    raised_at: str | None = None
     rejected: bool = False
+    withheld: bool = False
+    """Its guard failed, so it was never sent. It also counts as rejected."""
     ordered: bool = False
     """A person asked for it."""
 
@@ -64,6 +79,18 @@ class Decision:
     action: str
     by: str
     at: float
+    reason: str | None = None
+
+
+@dataclass(slots=True)
+class Approval:
+    schemas: dict[str, Any]
+    """For each argument that an approver may correct."""
+    lasts_seconds: float | None = None
+    expires_at: float | None = None
+    requested: dict[str, Any] | None = None
+    """The arguments as the workflow gave them, once they have been corrected."""
+    note: str | None = None
 
 
 @dataclass(slots=True)
@@ -71,6 +98,9 @@ class Entry:
     """What the ledger holds about an effect besides its arguments and outcome."""
 
     key: str
+    app: str = ""
+    digest: str = ""
+    """Of the arguments that are sent. After a correction it is not the call's own."""
     idempotent_seconds: float = 0.0
     has_lookup: bool = False
     attempts: list[Attempt] = field(default_factory=list)
@@ -81,6 +111,40 @@ class Entry:
     """The run and call whose result this one took through `once_per`."""
     problem: str | None = None
     """Why an effect that is done has no result."""
+    started: list[str] = field(default_factory=list)
+    """The runs that an emit started."""
+
+    approval: Approval | None = None
+    withdrawn: bool = False
+    """A request for approval that the run stopped waiting for. No replay claims it."""
+    seen_before: int = 0
+    """Its guard compares with reads numbered below this."""
+    guard_failed: bool = False
+
+    has_undo: bool = False
+    sagas: list[str] = field(default_factory=list)
+    saga_ended: int | None = None
+    """The last call number at the time when its outermost saga ended well."""
+    kept: bool = False
+    """A saga would have undone it, and it has no undo."""
+    undo: int | None = None
+    undoes: int | None = None
+    undo_although_taken: bool = False
+
+    handling: list[int] = field(default_factory=list)
+    """The calls whose errors the workflow was handling when it made this one."""
+    adrift: bool = False
+    """It was made after the point of a rewind or a retry, and no replay has claimed it since."""
+    bars_namesakes: bool = False
+    """Though excused, it holds back a new effect of its name, which might be itself with other arguments."""
+    rejoined: int = 0
+    """The last call number at the time when it was claimed after a rewind."""
+    doomed: int | None = None
+    """The branch whose rewind asked for it to be undone."""
+
+    @property
+    def abandoned(self) -> bool:
+        return bool(self.decisions) and self.decisions[-1].action == "abandon"
 
 
 @dataclass(slots=True)
@@ -99,7 +163,7 @@ class Call:
     compared: bytes | None = None
     """A digest and a preview of each argument that is part of its identity."""
     args: bytes | None = None
-    """An effect's arguments, whole."""
+    """An effect's arguments, whole. For a wait or a child, its particulars."""
     outcome: bytes | None = None
     position: int | None = None
     """Where its outcome came among those of the run."""
@@ -118,3 +182,45 @@ class Call:
         if self.entry is None:
             raise RuntimeError(f"Call {self.number} is no effect. This is a fault in Waypost.")
         return self.entry
+
+    @property
+    def is_own_act(self) -> bool:
+        """Whether this call changed the world, or may have, and is not itself an undo."""
+        return self.stands and self.kind is not Kind.UNDO and not self.ledger.taken_from
+
+    @property
+    def in_open_saga(self) -> bool:
+        return self.is_own_act and bool(self.ledger.sagas) and self.ledger.saga_ended is None
+
+    @property
+    def inner_scope(self) -> str:
+        """What the scopes of the calls inside a child or a race start with."""
+        return f"{self.scope}{self.number}/"
+
+
+def child_id(run_id: str, number: int) -> str:
+    return f"{run_id}#{number}"
+
+
+@dataclass(slots=True)
+class Message:
+    number: int
+    topic: str
+    value: bytes
+    sent_at: float
+    refusal: str | None
+
+
+@dataclass(slots=True)
+class Event:
+    """A turn in a run's history. One with a `branch` set calls aside and began that branch."""
+
+    action: str
+    by: str
+    at: float
+    reason: str | None = None
+    branch: int | None = None
+    before: int | None = None
+    """The first call that was set aside."""
+    first_call: int | None = None
+    """The first number that the new branch can use."""

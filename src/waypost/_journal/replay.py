@@ -1,7 +1,7 @@
 """Matches the calls that a replay makes with those on record, and says when a new one may start."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,6 +9,9 @@ from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
 
 _Identity: TypeAlias = tuple[str, Kind, str, str]
+
+_OWED_BY_NAME = frozenset({Kind.STEP, Kind.TIMER, Kind.CHILD})
+_ACTS = frozenset({Kind.EFFECT, Kind.UNDO, Kind.EMIT})
 
 
 @dataclass(slots=True)
@@ -33,52 +36,79 @@ def _identity(call: Call | Request) -> _Identity:
 class Replay:
     """The recorded calls that this execution has not claimed yet. Not thread-safe."""
 
-    def __init__(self, calls: Iterable[Call]) -> None:
+    def __init__(self, calls: Sequence[Call]) -> None:
         self.branched = False
+        self.unclaimed = {call.number: call for call in calls if not (call.entry and call.entry.withdrawn)}
+        self._numbers = {0, *self.unclaimed}
         self._strict = True
         self._equal: dict[_Identity, dict[int, Call]] = {}
         self._twins: dict[tuple[_Identity, int, int], Call] = {}
         self._twins_made: Counter[tuple[_Identity, int]] = Counter()
-        self._owed_steps: dict[tuple[str, str], dict[int, Call]] = {}
+        self._owed_by_name: dict[tuple[str, Kind, str], dict[int, Call]] = {}
         self._owed_effects: dict[int, Call] = {}
-        self._effects: list[Call] = []
-        for call in calls:
-            if call.entry:
-                self._effects.append(call)
-            identity = _identity(call)
-            self._equal.setdefault(identity, {})[call.number] = call
-            if call.twin is not None:
-                self.branched = True
-                self._twins.setdefault((identity, call.after, call.twin), call)
-            if call.kind is Kind.STEP and not call.excused:
-                self._owed_steps.setdefault((call.scope, call.name), {})[call.number] = call
-            elif call.stands and not call.excused:
-                self._owed_effects[call.number] = call
+        self._inside: dict[str, list[Call]] = {}
+        for call in self.unclaimed.values():
+            self._index(call)
+
+    def _index(self, call: Call) -> None:
+        identity = _identity(call)
+        self._equal.setdefault(identity, {})[call.number] = call
+        if call.twin is not None:
+            self.branched = True
+            self._twins.setdefault((identity, call.after, call.twin), call)
+        if call.kind in _OWED_BY_NAME and not call.excused:
+            self._owed_by_name.setdefault(identity[:3], {})[call.number] = call
+        elif call.stands and (not call.excused or call.kind is Kind.UNDO):
+            self._owed_effects[call.number] = call
+        elif call.stands and call.ledger.bars_namesakes:
+            self._owed_by_name.setdefault(identity[:3], {})[call.number] = call
+        scope = call.scope
+        while scope:
+            self._inside.setdefault(scope, []).append(call)
+            scope = scope[: scope.rfind("/", 0, -1) + 1]
 
     def count_twin(self, request: Request) -> None:
         """Numbers a call made off the trunk. Twins are counted as they start, since they may finish in any order."""
+        self.branched = True
+        request.twin = self.count(request)
+
+    def count(self, request: Request) -> int:
+        """How many equal requests with the same predecessor came before this one."""
         key = _identity(request), request.after
-        request.twin = self._twins_made[key]
         self._twins_made[key] += 1
+        return self._twins_made[key] - 1
 
     def claim(self, request: Request) -> Call | None:
         identity = _identity(request)
         equal = self._equal.get(identity)
         call = self._choose(identity, equal, request) if equal else None
-        if call and equal:
-            del equal[call.number]
-            self._owed_effects.pop(call.number, None)
-            self._owed_steps.get((call.scope, call.name), {}).pop(call.number, None)
+        return call and self.claim_number(call.number)
+
+    def claim_number(self, number: int) -> Call | None:
+        call = self.unclaimed.pop(number, None)
+        if call:
+            identity = _identity(call)
+            del self._equal[identity][number]
+            self._owed_effects.pop(number, None)
+            self._owed_by_name.get(identity[:3], {}).pop(number, None)
         return call
 
+    def claim_scope(self, scope: str) -> list[Call]:
+        """Claims all the calls in a finished scope, which need not be replayed."""
+        return [call for call in self._inside.get(scope, ()) if self.claim_number(call.number)]
+
     def _choose(self, identity: _Identity, equal: dict[int, Call], request: Request) -> Call | None:
+        if request.kind is Kind.VALUE and any(call.excused for call in equal.values()):
+            # A retry adds calls in the middle of the run, and these must not take the values of those after them.
+            equal = {n: call for n, call in equal.items() if not call.excused or call.after == request.after}
         if request.twin is None:
             call = next((call for call in equal.values() if call.twin is None), None)
         else:
             call = self._twins.get((identity, request.after, request.twin))
         if call and call.number in equal:
             return call
-        return None if self._strict else next(iter(equal.values()))
+        # A call whose predecessor was set aside belongs to no branch any more.
+        return next((call for call in equal.values() if not self._strict or call.after not in self._numbers), None)
 
     def loosen(self) -> bool:
         """Stops keeping equal calls for the branch that made them. For when that branch has not come for its own."""
@@ -87,21 +117,24 @@ class Replay:
 
     def obstacles(self, request: Request) -> Collection[Call]:
         """The recorded calls that must be claimed before this unrecorded one may start."""
-        owed = self._owed_steps.get((request.scope, request.name)) if request.kind is Kind.STEP else self._owed_effects
-        return (owed or self._equal.get(_identity(request)) or {}).values()
+        identity = _identity(request)
+        effects = self._owed_effects if request.kind in _ACTS else None
+        return (effects or self._owed_by_name.get(identity[:3]) or self._equal.get(identity) or {}).values()
 
     def owed_effects(self) -> Collection[Call]:
         return self._owed_effects.values()
 
+    def owes_before(self, number: int) -> bool:
+        return next(iter(self._owed_effects), number) < number
+
     def unclaimed_effects(self) -> list[Call]:
         """With those that need no claim."""
-        return [call for call in self._effects if call.number in self._equal[_identity(call)]]
+        return [call for call in self.unclaimed.values() if call.entry]
 
     def cleared(self, call: Call) -> bool:
         """Whether claiming `call` removed the last obstacle of some kind of request."""
-        if call.kind is Kind.STEP:
-            return not self._owed_steps.get((call.scope, call.name))
-        return not self._owed_effects
+        return not (self._owed_effects if call.entry else self._owed_by_name.get(_identity(call)[:3]))
 
     def excuse_after(self, number: int) -> None:
-        self._owed_effects = {n: call for n, call in self._owed_effects.items() if n < number}
+        owed = self._owed_effects.items()
+        self._owed_effects = {n: call for n, call in owed if n < number or call.kind is Kind.UNDO}

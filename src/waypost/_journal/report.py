@@ -1,79 +1,107 @@
 """A run's situation as text for the person on call."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
-from waypost._journal.explanation import Situation, error_text, previews, tree_of
+from waypost._journal.documents import error_text, previews, tree_of
+from waypost._journal.explanation import Situation
 from waypost._journal.records import Call
-from waypost._journal.states import ERRORS, Reason, State, Status, Verdict
+from waypost._journal.states import ERRORS, UNSENT, Interrupt, Kind, Reason, State, Status, Verdict
 from waypost._values.display import preview, printable
 
 _ROWS_PER_SECTION = 8
-_COMMANDS_SHOWN = 10
+_COMMANDS_SHOWN = 9
+_APPROVAL_WIDTH = 2000
 _VERDICTS = {
     Verdict.FINISHED: "finished. There is nothing to resume.",
     Verdict.RUNNING: "running. A live process owns it; leave it be.",
     Verdict.SAFE_TO_RESUME: "safe to resume. Nothing that finished will be done again.",
     Verdict.WAITING: "waiting. It holds no process.",
     Verdict.NEEDS_DECISION: "needs a decision from you.",
-    Verdict.MUST_RESTART: "must restart. Start it again under a new id.",
+    Verdict.MUST_RESTART: "must restart. Its work was undone; start it again under a new id.",
 }
 _REMEDIES: dict[Reason | None, str] = {
-    Reason.DIVERGED: "Nothing new was sent. Restore the code that made those calls, move whatever varies into a step, "
-    "or list the argument in ignore=[...]; then resume.",
+    Reason.DIVERGED: "Nothing new was sent. If the code has changed, restore it. If not, something outside a step "
+    "varies, or a branch pauses without waypost.sleep.",
     Reason.UNDECODABLE: "Nothing is lost. Mend the cause, then resume.",
     Reason.CRASH_LOOP: "Find what kills the process (memory, a fatal signal, os._exit). Resuming tries once more.",
+    Reason.VERSION_MISSING: "Declare that version beside the new one, or move the run with `waypost upgrade`.",
+    Reason.UNDO_FAILED: "--happened says that you undid it by hand, and --abandon lets the effect stand.",
+}
+_PAST = {
+    "happened": "happened, says",
+    "approve": "approved by",
+    "send_again": "sent again by",
+    "abandon": "abandoned by",
 }
 
 
 def report(situation: Situation, *, everything: bool = False) -> str:
     """One screen: what finished, what did not, what is in doubt, and what to type."""
-    calls = situation.calls
-    most = len(calls) if everything else _ROWS_PER_SECTION
+    most = len(situation.calls) + len(situation.messages) if everything else _ROWS_PER_SECTION
     sections = {
-        "Finished": _rows([call for call in calls if call.state is State.DONE], most),
-        "Did not finish": _rows([call for call in calls if call.state in ERRORS], most),
-        "Being sent": _rows([call for call in calls if situation.state_of(call) is State.SENDING], most),
-        "In doubt": _doubts(situation, situation.doubts, most),
+        "Finished": rows(situation.in_state(State.DONE), most),
+        "Undone": rows(situation.in_state(State.UNDONE), most),
+        "Did not finish": rows(situation.in_state(*ERRORS, State.CANCELLED, State.RUNNING), most),
+        "Being sent": rows(situation.in_state(State.SENDING), most),
+        "Waiting": _stories(situation, situation.in_state(*UNSENT, State.WAITING), most, _about_wait),
+        "Messages not taken": _messages(situation, most),
+        "In doubt": _stories(situation, situation.in_state(State.IN_DOUBT), most, _about_doubt),
         "Cause": _cause(situation),
         "Next": _next(situation),
     }
     lines = [_headline(situation), f"Verdict: {_VERDICTS[situation.verdict]}"]
     for title, section in sections.items():
-        if rows := _indented(section):
-            lines += ["", title, *rows]
-    return "\n".join(map(printable, lines))
+        if found := indented(section):
+            lines += ["", title, *found]
+    return text(lines)
 
 
 def alert(situation: Situation) -> str:
     """The part of the report that belongs in an exception."""
-    doubts = _doubts(situation, situation.questions, _ROWS_PER_SECTION)
-    lines = [_headline(situation), *_indented([*doubts, *_cause(situation), *_next(situation)])]
-    return "\n".join(map(printable, lines))
+    parts = [
+        *_stories(situation, situation.questions, _ROWS_PER_SECTION, _about_doubt),
+        *_stories(situation, situation.in_state(State.AWAITING_APPROVAL), _ROWS_PER_SECTION, _about_wait),
+        *rows(
+            [call for call in situation.calls if call is situation.failed_undo or _was_kept(call)], _ROWS_PER_SECTION
+        ),
+    ]
+    return text([_headline(situation), *indented([*parts, *_cause(situation), *_next(situation)])])
 
 
 def cause(situation: Situation) -> str:
     """Why the run stopped, without the commands."""
-    return "\n".join(map(printable, [_headline(situation), *_indented(_cause(situation))]))
+    return text([_headline(situation), *indented(_cause(situation))])
+
+
+def differences(situation: Situation) -> str:
+    why = situation.run.detail["why"]
+    return text([f"{why[0].upper()}{why[1:]}.", *_table(situation)])
 
 
 def clock(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def _indented(lines: Iterable[str]) -> list[str]:
+def text(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
 def _headline(situation: Situation) -> str:
     run = situation.run
-    subject = f"Run {run.id} ({run.workflow})"
+    subject = f"Run {run.id} ({run.workflow}{f', version {run.version}' if run.version and not run.parent else ''})"
     owner = (run.owner or "").partition(" ")[2]
     match run.status:
         case Status.COMPLETED:
             return f"{subject} completed at {clock(run.updated_at)} with {preview(tree_of(run.outcome))}."
         case Status.FAILED:
             return f"{subject} failed: {error_text(run.outcome)}"
+        case Status.CANCELLED:
+            return f"{subject} was cancelled."
         case Status.BLOCKED | Status.WAITING:
             return f"{subject} is {run.status} ({run.reason}): {run.detail['why']}."
         case Status.RUNNING if situation.live:
@@ -85,56 +113,91 @@ def _headline(situation: Situation) -> str:
     return f"{subject} is {run.status}."
 
 
-def _rows(calls: Sequence[Call], most: int) -> Iterator[str]:
+def rows(calls: Sequence[Call], most: int) -> Iterator[str]:
     # Where there is no room for all, effects matter more than steps, and recent calls more than old ones.
     shown = sorted(sorted(calls, key=lambda call: (call.entry is not None, call.number))[-most:], key=_number)
     if hidden := len(calls) - len(shown):
         effects = sum(call.entry is not None for call in calls) - sum(call.entry is not None for call in shown)
         yield f"({hidden} more, {effects} of them effects; --all lists them)"
     for call in shown:
-        yield _row(call) + _outcome(call)
+        yield row(call) + _outcome(call)
 
 
 def _number(call: Call) -> int:
     return call.number
 
 
-def _row(call: Call) -> str:
-    arguments = ", ".join(f"{name}={text}" for name, text in previews(call).items())
+def row(call: Call, width: int = 60) -> str:
+    arguments = ", ".join(f"{name}={shown}" for name, shown in previews(call, width).items())
     if not call.entry and len(arguments) > 50:
         arguments = f"{arguments[:49]}…"
-    return f"{call.number:>3}  {call.kind:<6}  {call.name}({arguments})"
+    inside = "  " * call.scope.count("/")
+    what = f"{call.name} (of call {call.ledger.undoes})" if call.kind is Kind.UNDO else f"{call.name}({arguments})"
+    return f"{call.number:>3}  {call.kind:<6}  {inside}{what}"
+
+
+def _was_kept(call: Call) -> bool:
+    return call.stands and call.ledger.kept
 
 
 def _outcome(call: Call) -> str:
     if call.state in ERRORS:
         return f"  {call.state.replace('_', ' ')}: {error_text(call.outcome)[:200]}"
-    if call.state is not State.DONE:
-        return ""
-    shown = f" -> {preview(tree_of(call.outcome), 48)}" if call.outcome else ""
-    if call.entry and call.entry.taken_from:
-        return "{} (sent by run {}, call {})".format(shown, *call.entry.taken_from)
-    if call.entry and call.entry.decisions and call.entry.decisions[-1].action == "happened":
-        return f"{shown} (says {call.entry.decisions[-1].by})"
-    return shown
+    if call.state in (State.CANCELLED, State.RUNNING):
+        return f"  {call.state}"
+    shown = f" -> {preview(tree_of(call.outcome), 48)}" if call.outcome and call.state is State.DONE else ""
+    if not (entry := call.entry):
+        return shown
+    notes = [f"{_PAST[decision.action]} {decision.by}" for decision in entry.decisions if decision.action in _PAST]
+    notes += ["sent by run {}, call {}".format(*entry.taken_from)] if entry.taken_from else []
+    notes += ["it stands, as it has no undo"] * _was_kept(call)
+    notes += ["to be undone" if entry.doomed else "not claimed since going back"] * (entry.adrift and call.stands)
+    return shown + (f" ({'; '.join(notes)})" if notes else "")
 
 
-def _doubts(situation: Situation, calls: Sequence[Call], most: int) -> Iterator[str]:
+def _stories(
+    situation: Situation, calls: Sequence[Call], most: int, about: Callable[[Situation, Call], Iterable[str]]
+) -> Iterator[str]:
     for call in calls[:most]:
-        yield _row(call)
-        yield from (f"     {line}" for line in _story(situation, call))
+        yield row(call, _APPROVAL_WIDTH if call.state in UNSENT else 60)
+        yield from (f"     {line}" for line in about(situation, call))
     if len(calls) > most:
         yield f"({len(calls) - most} more; --all lists them)"
 
 
-def _story(situation: Situation, call: Call) -> Iterator[str]:
+def _about_wait(situation: Situation, call: Call) -> Iterator[str]:
+    if not (call.entry and (approval := call.entry.approval)):
+        until = (tree_of(call.args) or {}).get("until")
+        yield f"Since {clock(call.at)}{f', until {clock(until)}' if until else ''}."
+        return
+    expiry = (
+        f"; it {'expired' if situation.has_expired(call) else 'expires'} at {clock(approval.expires_at)}"
+        if approval.expires_at
+        else ""
+    )
+    if call.state is State.APPROVED:
+        decision = call.entry.decisions[-1]
+        yield f"Approved by {decision.by} at {clock(decision.at)}, and not sent yet{expiry}."
+    else:
+        yield f"It has awaited approval since {clock(call.at)}{expiry}."
+    if approval.requested:
+        yield f"Corrected from {', '.join(f'{name}={preview(tree)}' for name, tree in approval.requested.items())}."
+    if approval.note:
+        yield f"{approval.note}."
+
+
+def _about_doubt(situation: Situation, call: Call) -> Iterator[str]:
     entry = call.ledger
-    last = entry.attempts[-1]
-    times = f" {len(entry.attempts)} times, last" if len(entry.attempts) > 1 else ""
+    sent = [attempt for attempt in entry.attempts if not attempt.withheld]
+    last, times = sent[-1], f" {len(sent)} times, last" if len(sent) > 1 else ""
     ending = last.error or "its process died or lost the run before a reply"
-    yield f"Sent{times} at {clock(last.sent_at)}; {ending[:300]}."
+    yield f"Sent{times} at {clock(last.sent_at)}; {ending[:300].rstrip('.')}."
+    if last.raised_at:
+        yield f"That was {last.raised_at}."
     if last.error_class:
-        yield f"If that error means it did not happen, say so on the effect: rejected_on=[{last.error_class}]"
+        yield f"If that error can only mean that nothing happened, declare rejected_on=[{last.error_class}]"
+    if entry.attempts[-1].withheld:
+        yield f"It was not sent again, as {entry.attempts[-1].error}."
     if entry.send_again:
         yield f"On resume it is sent again, as {entry.decisions[-1].by} decided."
     elif call in situation.questions:
@@ -145,29 +208,43 @@ def _story(situation: Situation, call: Call) -> Iterator[str]:
         yield f"Waypost settles this itself: it {', then '.join(ways)} (key {entry.key})."
 
 
+def _messages(situation: Situation, most: int) -> Iterator[str]:
+    for message in situation.messages[:most]:
+        refusal = f"; refused: {message.refusal}" if message.refusal else ""
+        yield f"{message.topic}: {preview(tree_of(message.value))}, sent at {clock(message.sent_at)}{refusal}"
+
+
+def _table(situation: Situation) -> Iterator[str]:
+    if found := situation.run.detail.get("differences"):
+        table = [("argument", "recorded", "requested", "")]
+        table += [(r["argument"], r["recorded"], r["requested"], "" if r["same"] else "<- differs") for r in found]
+        widths = [max(len(cells[column]) for cells in table) for column in range(4)]
+        for cells in table:
+            yield "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip()
+
+
 def _cause(situation: Situation) -> Iterator[str]:
     run = situation.run
-    if rows := run.detail.get("differences"):
-        table = [("argument", "recorded", "requested", "")]
-        table += [(r["argument"], r["recorded"], r["requested"], "" if r["same"] else "<- differs") for r in rows]
-        widths = [max(len(row[column]) for row in table) for column in range(4)]
-        for row in table:
-            yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    yield from _table(situation)
     if note := run.detail.get("note"):
         yield note
-    if run.reason in _REMEDIES:
+    if run.reason is Reason.DIVERGED and any(call.entry and call.entry.adrift for call in situation.named):
+        yield "Nothing new was sent. That effect was made before the run went back, and this one might repeat it."
+    elif run.reason in _REMEDIES:
         yield _REMEDIES[run.reason]
     if run.status is Status.FAILED and (retry := run.detail.get("retry")):
         names = dict.fromkeys(call.name for call in situation.calls if call.number in retry)
         yield f"Running it again retries {', '.join(names)}."
+        if later := [call.name for call in situation.calls if call.is_own_act and call.number > min(retry)]:
+            yield f"What it did after the error stands, and is not done again: {', '.join(dict.fromkeys(later))}."
+    if run.interrupt and situation.can_resume and run.reason is not Reason.PAUSED:
+        yield f"It is {'cancelled' if run.interrupt is Interrupt.CANCEL else 'paused'} when it is next driven."
 
 
 def _next(situation: Situation) -> Iterator[str]:
-    if not situation.next:
-        return
-    *decisions, resume = situation.next
-    if decisions:
-        yield "Decide, with one line for each call:"
-        yield from _indented(decisions[: _COMMANDS_SHOWN - 1])
-    yield "Then resume:" if decisions else "Resume:"
-    yield f"  {resume}"
+    if decisions := situation.decisions:
+        yield "Choose:"
+        yield from indented(decisions[:_COMMANDS_SHOWN])
+    if situation.can_resume:
+        yield "Then resume:" if decisions else "Resume:"
+        yield f"  {situation.resume_command}"

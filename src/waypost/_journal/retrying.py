@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from waypost._journal.records import Call
-from waypost._journal.states import State
+from waypost._journal.states import Kind, State
 
 
 def plan(calls: Sequence[Call], raised: Collection[int], handled: Collection[int]) -> dict[str, Any]:
@@ -14,6 +14,10 @@ def plan(calls: Sequence[Call], raised: Collection[int], handled: Collection[int
     whose errors were merely being handled at the time: the handler may have taken a real alternative, so these are
     retried only if no effect followed.
     """
+    if any(
+        call.kind is Kind.UNDO and call.stands for call in calls if call.number > min([*raised, *handled], default=0)
+    ):
+        return {"undone": True}
     last_effect = max((call.number for call in calls if call.stands), default=0)
     escaped = set(raised) or {number for number in handled if number > last_effect}
     if not escaped:
@@ -23,6 +27,15 @@ def plan(calls: Sequence[Call], raised: Collection[int], handled: Collection[int
     retry = [
         call.number
         for call in calls
-        if call.state is State.FAILED and (call.number in escaped or call.number > max(first, last_effect))
+        if _can_retry(call) and (call.number in escaped or call.number > max(first, last_effect))
     ]
-    return {"retry": retry, "excuse_after": first}
+    # An alert is part of the failure. Any other effect after the error is work that the retry may come to again.
+    later = [call for call in calls if call.number > first and call.is_own_act]
+    work = [call.number for call in later if not escaped.intersection(call.ledger.handling)]
+    return {"retry": retry, "excuse_after": first, "adrift": work} if retry else {}
+
+
+def _can_retry(call: Call) -> bool:
+    if call.entry:
+        return call.state is State.NOT_SENT and call.entry.guard_failed
+    return call.kind is Kind.STEP and call.state is State.FAILED

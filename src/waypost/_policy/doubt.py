@@ -25,20 +25,31 @@ class Stuck:
 
 
 def decide(
-    entry: Entry, *, absent_at: float | None, now: float, idempotent_seconds: float, arrives_within_seconds: float
+    entry: Entry,
+    *,
+    absent_at: float | None,
+    now: float,
+    idempotent_seconds: float,
+    arrives_within_seconds: float,
+    wanted: bool,
 ) -> Action | Wait | Stuck:
     """The next move, once a lookup has failed to show that the effect happened.
 
-    `absent_at` is when the lookup that answered None was asked, or None if there was no such answer.
+    `absent_at` is when the lookup that answered None was asked, or None if there was no such answer. An effect
+    that is not `wanted` any more is sent again only if that is the one way to learn whether it happened.
     """
     last = entry.attempts[-1]
     clear_at = _clear_at(entry.attempts, arrives_within_seconds)
     resends = _resends(entry.attempts)
+    if not wanted and absent_at is not None and clear_at is not None:
+        return Wait(clear_at) if absent_at < clear_at else Action.REJECT
     if not last.rejected and resends >= MAX_RESENDS:
         return Stuck(f"{MAX_RESENDS} re-sends in a row left it in doubt")
 
     # Code that calls itself idempotent today cannot vouch for a send made by code that did not.
-    remembered_until = entry.attempts[0].sent_at + min(idempotent_seconds, entry.idempotent_seconds)
+    window = min(idempotent_seconds, entry.idempotent_seconds)
+    # The re-send has to arrive, and not just leave, while the key is remembered.
+    remembered_until = entry.attempts[0].sent_at + window - min(arrives_within_seconds, window / 4)
     if now < remembered_until and not last.rejected:
         due = (last.ended_at or last.sent_at) + _FIRST_BACKOFF_SECONDS * (2**resends - 1)
         return Action.SEND if now >= due or not resends else Wait(due)
@@ -49,6 +60,8 @@ def decide(
         return Action.REJECT if last.rejected else Action.SEND
     if absent_at is not None:
         return Stuck("its lookup finds nothing, but an earlier attempt has not ended and may still arrive")
+    if last.withheld:
+        return Stuck("its guard fails now, which says nothing about the attempt before")
     if last.rejected:
         return Stuck("the re-send was rejected, which says nothing about the attempt before it")
     if entry.idempotent_seconds and idempotent_seconds:

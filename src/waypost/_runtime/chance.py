@@ -1,5 +1,6 @@
 """Time and randomness that replay."""
 
+import functools
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -8,6 +9,7 @@ from uuid import UUID
 from waypost._journal.states import Kind, State
 from waypost._runtime import context
 from waypost._runtime.environment import Environment
+from waypost._store import calls
 from waypost._values import blobs
 
 _REAL = Environment()
@@ -33,12 +35,12 @@ def _drawn(name: str, draw: Callable[[Environment], Any]) -> Any:
     if not isinstance(branch, context.Branch):
         return draw(_REAL)
     execution = branch.execution
-    request = branch.request(Kind.VALUE, name, "")
+    request = branch.request(Kind.VALUE, name)
     with execution.lock:
         call = execution.replay.claim(request)
         if call is None:
             call = request.call(execution.lease.next_number(), State.DONE, execution.environment.now())
             call.outcome = blobs.pack(draw(execution.environment))
-            execution.unsaved.append(call)
+            execution.unsaved.append(functools.partial(calls.insert, run_id=execution.run_id, call=call))
     branch.passed(call.number)
     return blobs.unpack(call.outcome or b"")

@@ -5,43 +5,71 @@ from typing import Any
 
 from waypost._errors import Undecodable
 from waypost._journal import divergence
-from waypost._journal.records import Call
+from waypost._journal.records import Call, Entry
 from waypost._journal.replay import Request
 from waypost._journal.states import ERRORS, Kind, Reason
 from waypost._runtime.context import Branch
-from waypost._runtime.definitions import Definition
-from waypost._runtime.drivers import BLOCKING, Driver, current_task, raise_pending_cancellation
+from waypost._runtime.drivers import Driver, holds_up_a_loop, raise_pending_cancellation
 from waypost._runtime.execution import Execution, Stillness
 from waypost._runtime.outcomes import Outcome
-from waypost._values.codec import Fingerprint
+from waypost._store import calls
+from waypost._values.codec import Codec, Fingerprint
 
-PATIENCE_SECONDS = 2.5
+NO_ARGUMENTS = Fingerprint("", {})
 
 
-async def admit(driver: Driver, execution: Execution, request: Request, fingerprint: Fingerprint) -> Call | None:
+async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: Fingerprint) -> Call | None:
     """The record of this call, or None once it may start as a new one."""
+    execution = branch.execution
+    execution.check_process()
     if execution.sealed or execution.interrupted():
-        await execution.refuse(driver)
+        await execution.refusals.refuse(driver)
     raise_pending_cancellation()
+    if execution.overdue and not execution.closing:
+        branch.check_open()
+        await catch_up(driver, execution)
     claimed: Call | None = None
 
     def obstacles() -> Collection[Call]:
         nonlocal claimed
-        claimed = execution.replay.claim(request)
-        return () if claimed else execution.replay.obstacles(request)
+        if claimed := execution.replay.claim(request):
+            return ()
+        branch.check_open()
+        return execution.replay.obstacles(request)
 
     with execution.lock:
         execution.moves += 1
         held_back = bool(obstacles())
-    if held_back:
-        # A `def` called from a task holds up the loop, so it would wait in vain for other tasks to make their claims.
-        # A step is safe to run, and the effects that follow it are checked in their turn.
-        if driver is BLOCKING and current_task() and request.kind is Kind.STEP and request.twin is not None:
-            return None
+    # A `def` called from a task would wait in vain for other tasks to make their claims. A step is safe to run, and
+    # the effects that follow it are checked in their turn.
+    if held_back and not (request.kind is Kind.STEP and request.twin is not None and holds_up_a_loop(driver)):
         await clear(driver, execution, obstacles, lambda left: divergence.between(request, fingerprint, left))
-    if claimed and execution.changed.listeners and execution.replay.cleared(claimed):
+    if claimed is None:
+        await execution.heed(driver)
+        return None
+    if claimed.entry and claimed.entry.adrift:
+        _rejoin(branch, claimed)
+    if execution.changed.listeners and execution.replay.cleared(claimed):
         execution.changed.notify()
     return claimed
+
+
+async def catch_up(driver: Driver, execution: Execution) -> None:
+    for saga in execution.overdue.copy():
+        await saga.undo(driver)
+
+
+def _rejoin(branch: Branch, call: Call) -> None:
+    execution = branch.execution
+    last_number = execution.lease.last_number
+
+    def rejoin(entry: Entry) -> None:
+        entry.adrift, entry.bars_namesakes, entry.rejoined = False, False, last_number
+        entry.sagas, entry.saga_ended = [saga.id for saga in branch.sagas], None
+
+    rejoin(call.ledger)
+    call.excused = False
+    execution.unsaved.append(lambda tx: calls.amend(tx, execution.run_id, call.number, rejoin, owed=True))
 
 
 async def clear(
@@ -51,31 +79,35 @@ async def clear(
     explain: Callable[[list[Call]], dict[str, Any]],
 ) -> None:
     """Waits for other branches to claim the `obstacles`. If nothing moves, the run has diverged."""
-    stillness = Stillness(execution)
-    blind = driver is BLOCKING and current_task() is not None
+    stillness, patience = Stillness(execution), execution.engine.patience_seconds
     with execution.held_back:
         while True:
             seen = execution.changed.version
             with execution.lock:
                 if not (left := obstacles()):
                     return
-                stalled = list(left) if stillness.seconds >= PATIENCE_SECONDS else None
-                if stalled and execution.replay.loosen():
+                stalled = list(left) if stillness.seconds >= patience else None
+                if stalled is None and stillness.seconds >= patience * 0.8 and execution.replay.loosen():
                     execution.changed.notify()
-                    stillness.seconds = PATIENCE_SECONDS * 0.8
                     continue
             if stalled:
                 await execution.block(driver, Reason.DIVERGED, explain(stalled))
-            await stillness.tick(driver, seen, blind=blind)
+            await stillness.tick(driver, seen)
 
 
-async def read(driver: Driver, execution: Execution, definition: Definition, call: Call) -> Outcome:
+async def account_for_effects(driver: Driver, execution: Execution, what_happened: str) -> None:
+    """Waits until every standing effect is claimed."""
+    owed = execution.replay.owed_effects
+    if owed() and not execution.winding_back:
+        await clear(driver, execution, owed, lambda left: divergence.unclaimed_at(what_happened, left))
+
+
+async def read(driver: Driver, execution: Execution, codec: Codec, call: Call, annotation: Any = Any) -> Outcome:
     """Decodes the outcome of a call, or blocks the run."""
-    codec = definition.home.codec
     try:
         if call.state in ERRORS:
             return Outcome(error=codec.load_error(call.outcome or b""))
-        return Outcome(codec.load(call.outcome or b"", definition.annotations.get("return", Any)))
+        return Outcome(codec.load(call.outcome or b"", annotation))
     except Undecodable as error:
         why = f"the outcome of {call.name} (call {call.number}) cannot be read: {error}"
     await execution.block(driver, Reason.UNDECODABLE, {"why": why, "calls": [call.number]})
@@ -83,8 +115,24 @@ async def read(driver: Driver, execution: Execution, definition: Definition, cal
 
 async def keep_order(driver: Driver, execution: Execution, call: Call, *, replayed: bool) -> None:
     """Holds an outcome back until those recorded before it, and waiting with it, have been handed over."""
-    if execution.turnstile.waiting or (replayed and execution.replay.branched):
+    if replayed and execution.replay.branched:
+        if call.state in ERRORS and not holds_up_a_loop(driver):
+            await _let_earlier_effects_be_claimed(driver, execution, call)
         await driver.take_turn(execution.turnstile, call.position or 0)
+    elif execution.turnstile.waiting:
+        await driver.take_turn(execution.turnstile, call.position or 0)
+
+
+async def _let_earlier_effects_be_claimed(driver: Driver, execution: Execution, call: Call) -> None:
+    """An error may cancel other branches, and must not do so earlier in their course than it did the first time."""
+    stillness = Stillness(execution)
+    with execution.held_back:
+        while stillness.seconds < execution.engine.patience_seconds / 2:
+            seen = execution.changed.version
+            with execution.lock:
+                if not execution.replay.owes_before(call.number):
+                    return
+            await stillness.tick(driver, seen)
 
 
 def hand_over(branch: Branch, call: Call, outcome: Outcome) -> Outcome:
@@ -94,3 +142,8 @@ def hand_over(branch: Branch, call: Call, outcome: Outcome) -> Outcome:
     if outcome.error is not None:
         execution.errors.append((outcome.error, call.number))
     return outcome
+
+
+async def replayed(driver: Driver, branch: Branch, codec: Codec, call: Call) -> Outcome:
+    await keep_order(driver, branch.execution, call, replayed=True)
+    return hand_over(branch, call, await read(driver, branch.execution, codec, call))

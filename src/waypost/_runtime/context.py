@@ -2,20 +2,40 @@
 
 import contextlib
 import threading
-from contextvars import ContextVar, Token
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from waypost._errors import UsageError
+from waypost._journal.records import Call, child_id
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind
 from waypost._runtime.definitions import Definition
 from waypost._runtime.drivers import current_task
-from waypost._runtime.execution import Execution
+from waypost._runtime.engine import Lease
+from waypost._runtime.execution import Execution, Gauge
+from waypost._runtime.outcomes import Sealed
 
 
 def lane() -> object:
     """The task or thread that is running."""
     return current_task() or threading.current_thread()
+
+
+class Region:
+    """A part of a workflow that can be over before all its branches are: a saga, or one contender in a race."""
+
+    shut = False
+
+
+class Members(Region):
+    """The effects of an open saga."""
+
+    def __init__(self, execution: Execution, saga_id: str) -> None:
+        self.id = saga_id
+        self.calls: dict[int, Call] = {}
+        self.sending = Gauge(execution)
 
 
 class Branch(NamedTuple):
@@ -25,8 +45,10 @@ class Branch(NamedTuple):
     trunk: object
     scope: str = ""
     after: int = 0
+    regions: tuple[Region, ...] = ()
+    child: int | None = None
 
-    def request(self, kind: Kind, name: str, digest: str) -> Request:
+    def request(self, kind: Kind, name: str, digest: str = "") -> Request:
         request = Request(kind, name, digest, self.scope, self.after)
         if lane() is not self.trunk:
             with self.execution.lock:
@@ -34,24 +56,54 @@ class Branch(NamedTuple):
         return request
 
     def passed(self, number: int) -> None:
-        place.set(Branch(self.execution, self.trunk, self.scope, number))
+        place.set(Branch(self.execution, self.trunk, self.scope, number, self.regions, self.child))
+
+    @property
+    def sagas(self) -> list[Members]:
+        return [region for region in self.regions if isinstance(region, Members)]
+
+    def check_open(self) -> None:
+        """Ends a branch that has outlived its saga or lost its race."""
+        if self.regions and any(region.shut for region in self.regions):
+            raise Sealed
+
+    def check_may_act(self, what: str) -> None:
+        if len(self.sagas) < len(self.regions):
+            raise UsageError(f"{what} was called inside waypost.first, which races only steps and waits.")
 
 
 class Inside(NamedTuple):
     """The body of a step, an effect or a hook."""
 
     what: str
-    run_id: str
-    key: str | None = None
+    execution: Execution
+    lease: Lease
+    """Of the run that the call belongs to, which is another when its doubt is settled by a `once_per` waiter."""
+    child: int | None = None
+    effect: Call | None = None
+    may_run_workflows: bool = False
 
 
 place: ContextVar[Branch | Inside | None] = ContextVar("waypost", default=None)
 
 
-def leave(token: Token[Branch | Inside | None]) -> None:
-    # A coroutine that is dropped with its loop is closed from some other context, where there is nothing to undo.
-    with contextlib.suppress(ValueError):
-        place.reset(token)
+@contextlib.contextmanager
+def entering(there: Branch | Inside) -> Iterator[None]:
+    token = place.set(there)
+    try:
+        yield
+    finally:
+        # A coroutine that is dropped with its loop is closed from some other context, where there is nothing to undo.
+        with contextlib.suppress(ValueError):
+            place.reset(token)
+
+
+def in_workflow(what: str) -> Branch:
+    here = place.get()
+    if not isinstance(here, Branch):
+        where = f"from {here.what}" if here else "outside any run"
+        raise UsageError(f"{what} was called {where}, and works only in a workflow's own code.")
+    return here
 
 
 def outside_any_run(definition: Definition) -> UsageError:
@@ -63,17 +115,28 @@ def outside_any_run(definition: Definition) -> UsageError:
     )
 
 
+def _in_run(what: str) -> tuple[Branch | Inside, Lease]:
+    here = place.get()
+    if here is None:
+        raise UsageError(f"{what} works only inside a run.")
+    return here, here.lease if isinstance(here, Inside) else here.execution.lease
+
+
 def idempotency_key() -> str:
     """The key of the effect being sent or looked up. It is the same for every attempt at that effect, and no other."""
     here = place.get()
-    if not isinstance(here, Inside) or here.key is None:
+    if not isinstance(here, Inside) or here.effect is None:
         raise UsageError("waypost.idempotency_key() works only inside an effect or one of its hooks.")
-    return here.key
+    return here.effect.ledger.key
 
 
 def run_id() -> str:
-    """The id of the current run."""
-    here = place.get()
-    if here is None:
-        raise UsageError("waypost.run_id() works only inside a run.")
-    return here.run_id if isinstance(here, Inside) else here.execution.lease.run_id
+    """The id of the current run, which may be a child."""
+    here, lease = _in_run("waypost.run_id()")
+    return child_id(lease.run_id, here.child) if here.child else lease.run_id
+
+
+def bundle() -> Mapping[str, Any]:
+    """The bundle that the run was started with, whatever has been deployed since."""
+    here, lease = _in_run("waypost.bundle()")
+    return MappingProxyType(here.execution.workflow.home.codec.load(lease.bundle))

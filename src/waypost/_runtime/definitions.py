@@ -5,19 +5,17 @@ import functools
 import inspect
 import os
 import re
-import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from hashlib import blake2b
 from typing import Any, Protocol
 
-from waypost._errors import Rejected, Unstorable, UsageError
+from waypost._errors import Unstorable, UsageError
+from waypost._journal.records import check_topic
 from waypost._policy.durations import Duration, seconds
 from waypost._runtime.engine import Engine
 from waypost._runtime.signatures import Arguments, Hook, Signature, is_async
-from waypost._values import annotations, blobs
+from waypost._values import annotations, blobs, secrets
 from waypost._values.codec import Codec, Fingerprint
-
-_DAY_SECONDS = 86_400.0
 
 
 class Home(Protocol):
@@ -25,12 +23,17 @@ class Home(Protocol):
 
     name: str
     codec: Codec
+    bundle: Mapping[str, Any]
+    patience_seconds: float
+    definitions: "dict[tuple[str, str, str], Definition]"
+    """By kind, name and version, with the latest last."""
 
     def engine(self) -> Engine: ...
 
 
 class Definition:
     kind = "function"
+    version = ""
 
     def __init__(
         self,
@@ -56,7 +59,14 @@ class Definition:
     def annotations(self) -> dict[str, Any]:
         return annotations.of_function(self.function)
 
+    def note_secrets(self, arguments: Arguments) -> None:
+        """Has credentials among the arguments masked in whatever errors and previews follow."""
+        for name, value in arguments.items():
+            if name in self.unrecorded or secrets.is_secret(value):
+                self.home.codec.scrubber.remember(value)
+
     def fingerprint(self, arguments: Arguments) -> Fingerprint:
+        self.note_secrets(arguments)
         if self._match_on:
             arguments = {"match_on": self._match_on(arguments)}
         elif self._uncompared:
@@ -72,9 +82,11 @@ class Definition:
         except Unstorable as error:
             raise self._unstorable_argument(error) from None
 
-    def restore_arguments(self, stored: bytes, live: Arguments) -> Arguments:
-        """The recorded arguments, with the unrecorded ones of the present call."""
-        return self.home.codec.load_arguments(stored) | {k: v for k, v in live.items() if k in self.unrecorded}
+    def restore_arguments(self, stored: bytes, live: Arguments) -> tuple[Arguments, list[str]]:
+        """The recorded arguments with the unrecorded ones of the present call, and the names of any still lacking."""
+        arguments, lacking = self.home.codec.load_arguments(stored, self.annotations, live)
+        arguments |= {name: value for name, value in live.items() if name in self.unrecorded}
+        return arguments, lacking + sorted(self.unrecorded.intersection(self.signature.required) - arguments.keys())
 
     def _unstorable_argument(self, error: Unstorable) -> Unstorable:
         return Unstorable(
@@ -107,11 +119,29 @@ def _name_of(function: object, name: object, kind: str) -> str:
 class WorkflowDefinition(Definition):
     kind = "workflow"
 
-    def __init__(self, home: Home, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(
+        self,
+        home: Home,
+        function: Callable[..., Any],
+        *,
+        version: str = "",
+        on: str | Collection[str] = (),
+        **options: Any,
+    ) -> None:
         super().__init__(home, function, **options)
+        if not isinstance(version, str) or len(version) > 256:
+            raise UsageError(f"version= of {self.name} is a string of at most 256 characters, not {version!r:.80}.")
+        self.version = version
+        self.topics = [check_topic(topic) for topic in (on if isinstance(on, list | tuple | set) else [on])]
+        if self.topics and not (self.signature.names and self.signature.required in ([], self.signature.names[:1])):
+            raise UsageError(f"{self.name} has on=, so it must take the emitted value and need no other argument.")
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.location = f"{os.path.abspath(code.co_filename) if code else 'FILE'}:{self.name}"
         self.id_prefix = re.sub(r"[^\w.-]", "_", self.name)[:60]
+
+    def at_version(self, version: str) -> "WorkflowDefinition | None":
+        found = self if version == self.version else self.home.definitions.get((self.kind, self.name, version))
+        return found if isinstance(found, WorkflowDefinition) else None
 
     @functools.cached_property
     def source_digest(self) -> str:
@@ -127,79 +157,16 @@ class StepDefinition(Definition):
     def __init__(self, home: Home, function: Callable[..., Any], *, timeout: Duration | None = None, **options: Any):
         super().__init__(home, function, **options)
         self.timeout_seconds = None if timeout is None else seconds(timeout, f"timeout= of {self.name}")
+        self.watched_calls = 0
 
 
-class EffectDefinition(Definition):
-    kind = "effect"
-
-    def __init__(
-        self,
-        home: Home,
-        function: Callable[..., Any],
-        *,
-        timeout: Duration | None = None,
-        once_per: str | Callable[..., Any] | None = None,
-        idempotent: bool | Duration = False,
-        arrives_within: Duration = 30,
-        rejected_on: Collection[type[Exception]] = (),
-        standalone: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(home, function, **options)
-        self.timeout_seconds = None if timeout is None else seconds(timeout, f"timeout= of {self.name}")
-        self.arrives_within_seconds = seconds(arrives_within, f"arrives_within= of {self.name}", zero=True)
-        self.idempotent_seconds = (
-            _DAY_SECONDS * idempotent
-            if isinstance(idempotent, bool)
-            else seconds(idempotent, f"idempotent= of {self.name}")
-        )
-        self.rejections: tuple[type[Exception], ...] = (Rejected, *self._error_classes(rejected_on))
-        self.standalone = standalone
-        self.alone: WorkflowDefinition | None = None
-        """The workflow of the one-call runs that a standalone effect makes."""
-        self.lookup: Hook | None = None
-        self._once_per = None if once_per is None else self._key_maker(once_per)
-
-    def _error_classes(self, classes: Any) -> Collection[type[Exception]]:
-        if not isinstance(classes, Collection) or not all(
-            isinstance(cls, type) and issubclass(cls, Exception) for cls in classes
-        ):
-            raise UsageError(f"rejected_on= of {self.name} is a list of exception classes, not {classes!r}.")
-        return classes
-
-    def _key_maker(self, once_per: str | Callable[..., Any]) -> Callable[[Arguments], Any]:
-        maker: Callable[[Arguments], Any]
-        if isinstance(once_per, str):
-            try:
-                fields = [field for _, field, _, _ in string.Formatter().parse(once_per) if field is not None]
-            except ValueError as error:
-                raise UsageError(f"once_per= of {self.name} is no valid format string: {error}.") from None
-            if once_per in self.signature.names:
-                raise UsageError(f'once_per= of {self.name} would be one key for every call; write "{{{once_per}}}".')
-            used = self.signature.check_names([re.split(r"[.\[]", field)[0] for field in fields], "once_per=")
-            maker = functools.partial(_format, once_per, self.signature.defaults)
-        else:
-            maker = Hook(once_per, self.signature, "once_per=")
-            used = maker.wants
-        if secret := used & self.unrecorded:
-            raise UsageError(f"once_per= of {self.name} is stored, so it cannot use the unrecorded {min(secret)}.")
-        return maker
-
-    def business_key(self, arguments: Arguments) -> tuple[str, str] | None:
-        """The call's `once_per` key: its digest for the whole store, and its text for people."""
-        if self._once_per is None:
-            return None
-        key = self._once_per(arguments)
-        if key is None:
-            raise UsageError(f"once_per= of {self.name} returned None, which identifies nothing.")
-        key = str(key) if type(key) is int else key
-        whole = self.home.codec.fingerprint({"app": self.home.name, "effect": self.name, "once_per": key})
-        return whole.digest, key[:256] if type(key) is str else whole.arguments["once_per"][1]
-
-    def set_lookup(self, function: Callable[..., Any]) -> None:
-        self.lookup = Hook(function, self.signature, "The lookup", may_be_async=self.is_async)
-        self.home.codec.catalog.watch(function)
+def newest_workflows(home: Home) -> list[WorkflowDefinition]:
+    """Of each workflow, the version that was declared last."""
+    return list({d.name: d for d in list(home.definitions.values()) if isinstance(d, WorkflowDefinition)}.values())
 
 
-def _format(template: str, defaults: Arguments, arguments: Arguments) -> str:
-    return template.format_map(defaults | arguments)
+def stored_bundle(home: Home, overrides: Mapping[str, Any] | None = None) -> bytes:
+    try:
+        return home.codec.store({**home.bundle, **(overrides or {})}, "bundle")[0]
+    except Unstorable as error:
+        raise Unstorable(f"The bundle cannot be stored: {error}.") from None

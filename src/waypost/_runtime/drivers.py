@@ -1,16 +1,18 @@
 """The two colours: every way in which the engine waits, once for `def` and once for `async def`."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import inspect
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from waypost._errors import UsageError
-from waypost._runtime.outcomes import Outcome
+from waypost._runtime.outcomes import NeverRan, Outcome
 from waypost._runtime.wakeups import Signal, Turnstile
 from waypost._store.committer import Job
 from waypost._store.sqlite import Busy
@@ -48,19 +50,18 @@ def current_task() -> "asyncio.Task[Any] | None":
     return asyncio.current_task(loop) if loop else None
 
 
-_put_off: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
+# For each task, its count of cancellations without those put off. A caught TaskGroup can leave that above zero.
+_put_off: "weakref.WeakKeyDictionary[asyncio.Task[Any], int]" = weakref.WeakKeyDictionary()
 
 
 def raise_pending_cancellation() -> None:
     """Raises a cancellation that was put off, unless whoever asked for it (`wait_for`, say) has withdrawn it."""
-    if _put_off and (task := current_task()) and task in _put_off:
-        _put_off.discard(task)
-        if task.cancelling():
-            raise asyncio.CancelledError
+    if _put_off and (task := current_task()) and task in _put_off and task.cancelling() > _put_off.pop(task):
+        raise asyncio.CancelledError
 
 
-def _timed_out(timeout: float | None, straggler: threading.Thread | None = None) -> Outcome:
-    return Outcome(error=TimeoutError(f"no answer within {timeout:g} seconds"), timed_out=True, straggler=straggler)
+def _timed_out(timeout: float | None, straggling: Callable[[], bool] | None = None) -> Outcome:
+    return Outcome(error=TimeoutError(f"no answer within {timeout:g} seconds"), timed_out=True, straggling=straggling)
 
 
 class BlockingDriver:
@@ -90,7 +91,7 @@ class BlockingDriver:
         thread.start()
         thread.join(timeout)
         if not outcomes:
-            return _timed_out(timeout, thread)
+            return _timed_out(timeout, thread.is_alive)
         if isinstance(outcomes[0], BaseException):
             raise outcomes[0]
         return outcomes[0]
@@ -102,9 +103,7 @@ class BlockingDriver:
             return Outcome(error=error)
         if inspect.iscoroutine(value):
             value.close()
-            return Outcome(
-                error=UsageError(f"A plain `def` returned the coroutine {value.__name__}(); use `async def`.")
-            )
+            return Outcome(error=NeverRan(f"a plain `def` returned the coroutine {value.__name__}(); use `async def`"))
         return Outcome(value)
 
     async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
@@ -137,11 +136,13 @@ class _Firm(asyncio.Future[None]):
 
 
 async def _outlast(future: asyncio.Future[None]) -> None:
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
     try:
         await future
     except asyncio.CancelledError:
-        if task := asyncio.current_task():
-            _put_off.add(task)
+        if task:
+            _put_off[task] = min(before, task.cancelling() - 1, _put_off.get(task, before))
 
 
 async def _captured(work: Coroutine[Any, Any, Any]) -> Outcome:
@@ -221,6 +222,13 @@ class AsyncDriver:
         await self._until(turnstile.join(position, self._future()))
 
 
+def _jobs_in_pools() -> "set[concurrent.futures.Future[Any]]":
+    """What the thread pools of this process are running. They keep no list, so this reads their threads' stacks."""
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    jobs = [frame.f_locals.get("self") for frame in frames if frame.f_code.co_qualname == "_WorkItem.run"]
+    return {future for job in jobs if (future := getattr(job, "future", None))}
+
+
 class _FirmDriver(AsyncDriver):
     def _future(self) -> asyncio.Future[None]:
         return _Firm()
@@ -232,8 +240,13 @@ class _FirmDriver(AsyncDriver):
         return await self.shield(self._invoke(function, timeout))
 
     async def _invoke(self, function: Callable[[], Any], timeout: float | None) -> Outcome:
+        # A timeout cancels the wait for `asyncio.to_thread`, and not the thread.
+        others = _jobs_in_pools() if timeout else set()
         try:
-            return await super().invoke(function, timeout)
+            outcome = await super().invoke(function, timeout)
+            if outcome.timed_out and (jobs := _jobs_in_pools() - others):
+                outcome.straggling = lambda: not all(job.done() for job in jobs)
+            return outcome
         except asyncio.CancelledError as cancelled:
             if (task := asyncio.current_task()) and task.cancelling():  # the loop is shutting down
                 raise
@@ -243,3 +256,19 @@ class _FirmDriver(AsyncDriver):
 BLOCKING = BlockingDriver()
 ASYNC = AsyncDriver()
 _FIRM = _FirmDriver()
+
+
+def holds_up_a_loop(driver: Driver) -> bool:
+    """Whether this is a `def` called from a task, so that no other task of that loop can move while it waits."""
+    return driver is BLOCKING and current_task() is not None
+
+
+async def invoke(driver: Driver, function: Callable[[], Any], *, is_async: bool, timeout: float | None) -> Outcome:
+    """Runs user code of either colour under either driver."""
+    if not is_async:
+        return await (BLOCKING if timeout else driver).invoke(function, timeout)
+    if driver is not BLOCKING:
+        return await driver.invoke(function, timeout)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # this thread may have a loop of its own
+        work = ASYNC.invoke(function, timeout)
+        return pool.submit(contextvars.copy_context().run, asyncio.run, work).result()

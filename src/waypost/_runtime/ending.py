@@ -1,26 +1,24 @@
 """Turns the end of a workflow's code into the end of its run."""
 
 import asyncio
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NoReturn
+import functools
+import logging
+from typing import NoReturn
 
-from waypost._errors import Unstorable
-from waypost._journal import divergence, retrying
-from waypost._journal.states import UNSETTLED, Reason, Status
-from waypost._runtime import claims
-from waypost._runtime.definitions import WorkflowDefinition
+from waypost._errors import Stale, Unstorable
+from waypost._journal import retrying, rewinding
+from waypost._journal.records import Event
+from waypost._journal.states import Reason, Status
+from waypost._runtime import claims, sagas, undoing
+from waypost._runtime.delivery import raised_at
 from waypost._runtime.drivers import Driver
 from waypost._runtime.execution import Execution
 from waypost._runtime.outcomes import Outcome
-from waypost._store import calls
-from waypost._values import failures
-
-_OWN_FILES = str(Path(__file__).parents[1])
+from waypost._store import calls, history, runs
+from waypost._store.transaction import Transaction
 
 
-async def finish(driver: Driver, execution: Execution, workflow: WorkflowDefinition, outcome: Outcome) -> NoReturn:
+async def finish(driver: Driver, execution: Execution, outcome: Outcome) -> NoReturn:
     """Commits the run's final status, and leaves in `outcome` the value that a later reader would get."""
     execution.check()
     if isinstance(outcome.error, asyncio.CancelledError):
@@ -29,62 +27,84 @@ async def finish(driver: Driver, execution: Execution, workflow: WorkflowDefinit
     elif outcome.error is not None and not isinstance(outcome.error, Exception):
         raise outcome.error
     execution.closing = True
+    stales = sagas.stales_in(outcome.error)
+    for saga in execution.overdue.copy():
+        if not (stales and saga.stale):
+            await saga.undo(driver)
+    if stales:
+        await execution.land(driver)
+        await execution.end(driver, functools.partial(_decide_afresh, execution, stales), Status.QUEUED)
     if outcome.error is None:
         try:
-            result, outcome.value = workflow.store_result(outcome.value)
+            result, outcome.value = execution.workflow.store_result(outcome.value)
         except Unstorable as unstorable:
             outcome.error = unstorable
         else:
-            await _account(driver, execution, "returned")
-            await execution.halt(driver, Status.COMPLETED, outcome=result)
-    await _fail(driver, execution, workflow, outcome.error)
+            await _complete(driver, execution, result)
+    await _fail(driver, execution, outcome.error)
 
 
-async def _fail(driver: Driver, execution: Execution, workflow: WorkflowDefinition, error: BaseException) -> NoReturn:
-    numbers = {id(raised): number for raised, number in execution.errors.copy()}
-    escaped = list(_calls_behind(error, numbers, set(), stated=True))
-    raised = [number for number, stated in escaped if stated]
+async def _complete(driver: Driver, execution: Execution, result: bytes) -> NoReturn:
+    await _account(driver, execution, "returned")
+    if not execution.raced and (execution.parked or execution.in_flight.count):
+        logging.getLogger("waypost").warning(
+            "Run %s returned before all its tasks had; they stop here.", execution.run_id
+        )
+
+    def complete(tx: Transaction) -> None:
+        calls.close_all(tx, execution.run_id)
+        runs.set_status(tx, execution.run_id, Status.COMPLETED, outcome=result)
+
+    await execution.end(driver, complete, Status.COMPLETED)
+
+
+async def _fail(driver: Driver, execution: Execution, error: BaseException) -> NoReturn:
+    codec, escaped = execution.workflow.home.codec, execution.calls_behind(error)
+    raised = [number for number, stated in escaped.items() if stated]
     if raised:
         with execution.lock:
             execution.replay.excuse_after(min(raised))
-    await _account(driver, execution, f"raised {failures.describe(error)[:200]}")
-    recorded = execution.read(lambda tx: calls.load(tx, execution.lease.run_id, large_results=False))
-    detail = retrying.plan(recorded, raised, [number for number, _ in escaped]) | _where(error)
-    await execution.halt(driver, Status.FAILED, None, detail, outcome=workflow.home.codec.store_error(error))
+    await _account(driver, execution, f"raised {codec.describe(error)}")
+    outcome, where = codec.store_error(error), raised_at(error)
+
+    def fail(tx: Transaction) -> None:
+        calls.withdraw_requests(tx, execution.run_id)
+        detail = retrying.plan(calls.load(tx, execution.run_id, large_results=False), raised, escaped)
+        detail |= {"by_call": bool(escaped)} | ({"note": f"Raised {where}."} if where else {})
+        runs.set_status(tx, execution.run_id, Status.FAILED, None, detail, outcome=outcome)
+
+    await execution.end(driver, fail, Status.FAILED)
 
 
 async def _account(driver: Driver, execution: Execution, what_happened: str) -> None:
     """A run cannot finish while an effect of its own is unclaimed, being sent, or in doubt."""
-    if execution.replay.owed_effects():
-        await claims.clear(
-            driver, execution, execution.replay.owed_effects, lambda left: divergence.unclaimed_at(what_happened, left)
-        )
+    await claims.account_for_effects(driver, execution, what_happened)
     await execution.land(driver)
     for call in execution.replay.unclaimed_effects():
-        if call.state in UNSETTLED:
-            why = f"{call.name} (call {call.number}) may or may not have happened"
-            await execution.block(driver, Reason.IN_DOUBT, {"why": why, "calls": [call.number]})
+        await undoing.settle_unclaimed(driver.firm(), execution, call)
 
 
-def _calls_behind(
-    error: BaseException | None, numbers: dict[int, int], seen: set[int], *, stated: bool
-) -> Iterator[tuple[int, bool]]:
-    """The calls whose errors led to this one, and whether each is a stated cause or was only being handled."""
-    if error is None or id(error) in seen:
+def _decide_afresh(execution: Execution, stales: list[Stale], tx: Transaction) -> None:
+    """Rewinds to the read that went stale if that loses nothing, and else blocks."""
+    run_id, reads = execution.run_id, [stale.read for stale in stales if stale.read]
+    what = execution.workflow.home.codec.scrubber.text(str(stales[0]))[:1000]
+    plan = rewinding.plan(calls.load(tx, run_id), min(reads)) if len(reads) == len(stales) else None
+    rewinds = 0
+    for event in history.load(tx, run_id):
+        rewinds = (rewinds + 1) * (event.by == history.AUTOMATIC) if event.action == "rewind" else rewinds
+    if plan is None:
+        obstacle = "there is no read to go back to"
+    elif followed := [call for call in plan.standing if not call.ledger.adrift] + plan.messages + plan.unsettled_undos:
+        obstacle = f"the {followed[0].kind} {followed[0].name} (call {followed[0].number}) came after that read"
+    elif rewinds >= rewinding.MAX_AUTOMATIC:
+        obstacle = f"it has decided afresh {rewinds} times already"
+    else:
+        history.rewind(tx, run_id, plan, Event("rewind", history.AUTOMATIC, tx.now, what), undo=False, allow_new=None)
         return
-    seen.add(id(error))
-    if id(error) in numbers:
-        yield numbers[id(error)], stated
-        return
-    for cause in (*getattr(error, "exceptions", ()), error.__cause__):
-        yield from _calls_behind(cause, numbers, seen, stated=stated)
-    yield from _calls_behind(error.__context__, numbers, seen, stated=False)
-
-
-def _where(error: BaseException) -> dict[str, Any]:
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    theirs = [(code, line) for code, line in frames if not code.co_filename.startswith(_OWN_FILES)]
-    if not theirs:
-        return {}
-    code, line = theirs[-1]
-    return {"note": f"Raised in {code.co_name}, at {code.co_filename}:{line}."}
+    calls.withdraw_requests(tx, run_id)
+    detail = {
+        "why": what,
+        "note": f"Waypost does not rewind it by itself: {obstacle}.",
+        "read": min(reads, default=None),
+    }
+    runs.set_status(tx, run_id, Status.BLOCKED, Reason.STALE, detail)

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from waypost._errors import StoreError
@@ -23,10 +23,13 @@ _log = logging.getLogger("waypost")
 
 
 class Engine:
-    def __init__(self, store: Store, environment: Environment, lease_seconds: float) -> None:
+    def __init__(self, store: Store, environment: Environment, lease_seconds: float, patience_seconds: float) -> None:
         self.store = store
         self.environment = environment
         self.lease_seconds = lease_seconds
+        self.patience_seconds = patience_seconds
+        self.stragglers: dict[tuple[str, float], Callable[[], bool]] = {}
+        """Attempts that ran out of time here, by key and time of sending, and whether each is still going."""
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._owner: str | None = None
@@ -43,6 +46,9 @@ class Engine:
     def is_taken(self, run: Run, now: float) -> bool:
         """Whether another process has the run. Within this one, `reserve` decides."""
         return run.owner != self._owner and self.store.is_owned(run, now)
+
+    def is_reserved(self, run_id: str) -> bool:
+        return run_id in self._reserved
 
     @contextlib.contextmanager
     def reserve(self, run_id: str) -> Iterator[bool]:
@@ -92,7 +98,8 @@ class Engine:
 
     def close(self) -> None:
         self._closed.set()
-        self.store.close()
+        # While an attempt may still be sending, this owner must not look dead.
+        self.store.close(stay_present=any(going() for going in self.stragglers.values()))
 
 
 def _renew_all(leases: "list[Lease]", tx: Transaction) -> None:
@@ -108,8 +115,21 @@ class Lease:
         self.run_id = run.id
         self.epoch = run.epoch
         self.until = run.lease_until
-        self.next_number = itertools.count(last_number + 1).__next__
+        self.interrupt = run.interrupt
+        self.heard_at = engine.environment.now()
+        """When `interrupt` was last known to be right."""
+        self.last_number = last_number
         self.next_position = itertools.count(last_position + 1).__next__
+        self._numbering = threading.Lock()
+
+    def next_number(self) -> int:
+        with self._numbering:
+            self.last_number += 1
+            return self.last_number
+
+    @functools.cached_property
+    def bundle(self) -> bytes:
+        return self.engine.store.read(lambda tx: runs.bundle_of(tx, self.run_id))
 
     async def write(
         self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False, alone: bool = True
@@ -117,7 +137,7 @@ class Lease:
         """Commits `work` behind the fence. Raises Superseded if the run has changed hands."""
 
         def fenced(tx: Transaction) -> T:
-            runs.hold(tx, self.run_id, self.epoch, progress=progress)
+            self.interrupt, self.heard_at = runs.hold(tx, self.run_id, self.epoch, progress=progress), tx.now
             return work(tx)
 
         return await self.engine.commit(driver, fenced, subject, alone=alone)

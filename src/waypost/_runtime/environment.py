@@ -5,6 +5,9 @@ import time
 
 
 class Environment:
+    rehearsing = False
+    """No step, effect or hook may run: the replay stops where one would."""
+
     def now(self) -> float:
         return time.time()
 

@@ -1,17 +1,21 @@
 """One process's pass through one run: what it has claimed, what is in flight, and how it stops."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from waypost._errors import StoreError
+from waypost._errors import StoreError, UsageError
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call
 from waypost._journal.replay import Replay
 from waypost._journal.states import Reason, Status
 from waypost._runtime import unwinding
-from waypost._runtime.drivers import Driver
+from waypost._runtime.definitions import WorkflowDefinition
+from waypost._runtime.drivers import Driver, holds_up_a_loop
+from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.engine import Lease
 from waypost._runtime.outcomes import Sealed
 from waypost._runtime.wakeups import Signal, Turnstile
@@ -23,6 +27,26 @@ T = TypeVar("T")
 TICK_SECONDS = 0.05
 
 _REMEMBERED_ERRORS = 1000
+_FRESH_SECONDS = 0.002
+
+
+@dataclass
+class Wait:
+    """What a parked branch is waiting for."""
+
+    reason: Reason | None
+    """None in a rehearsal, for a branch that has come to the end of the record."""
+    why: str
+    call: int | None = None
+    until: float | None = None
+
+
+class Overdue(Protocol):
+    """A saga whose undoing had to be left for later."""
+
+    stale: bool
+
+    async def undo(self, driver: Driver) -> None: ...
 
 
 class Gauge:
@@ -47,8 +71,10 @@ class Gauge:
 
 
 class Execution:
-    def __init__(self, lease: Lease, recorded: list[Call]) -> None:
+    def __init__(self, workflow: WorkflowDefinition, lease: Lease, recorded: list[Call]) -> None:
+        self.workflow = workflow
         self.lease = lease
+        self.run_id = lease.run_id
         self.engine = lease.engine
         self.environment = lease.engine.environment
         self.replay = Replay(recorded)
@@ -64,11 +90,16 @@ class Execution:
         self.unfinished = Gauge(self)
         """Effects between their intent and their outcome, and a status being written: the lease outlasts these."""
         self.held_back = Gauge(self)
-        """Unrecorded calls that wait for recorded ones to be claimed."""
-        self.parked: dict[object, tuple[Reason, str, float | None]] = {}
+        """Calls that wait for recorded ones to be claimed."""
+        self.parked: dict[int, Wait] = {}
+        self.overdue: list[Overdue] = []
 
         self.closing = False
         """The workflow has returned or raised, so no new effect starts."""
+        self.winding_back = False
+        """Effects are being undone for a cancel or a rewind, with no workflow code running."""
+        self.raced = False
+        """The losers of a race may still be running, and that is as it should be."""
         self.sealed = False
         self.trouble: BaseException | None = None
         """What sealed the execution, if not its own status: an interruption, a store error or a new owner."""
@@ -76,18 +107,20 @@ class Execution:
         self.released = False
         self.situation: Situation | None = None
 
-        self.unsaved: deque[Call] = deque()
-        """Values such as `now()`, which never wait. They go with the next commit, before anything that used them."""
+        self.unsaved: deque[Work[object]] = deque()
+        """Writes that never wait, such as that of `now()`. They go with the next commit, ahead of what used them."""
         self.errors: deque[tuple[BaseException, int]] = deque(maxlen=_REMEMBERED_ERRORS)
-        self._refusals = unwinding.Refusals()
+        self.effects: dict[tuple[str, str], EffectDefinition] = {}
+        """Those that were called, by app and name."""
+        self.refusals = unwinding.Refusals()
 
     def check(self) -> None:
         if self.sealed or self.interrupted():
             raise Sealed
 
-    async def refuse(self, driver: Driver) -> NoReturn:
-        """Ends a call that was made after the seal."""
-        await self._refusals.refuse(driver)
+    def check_process(self) -> None:
+        if os.getpid() != self.engine.pid:
+            raise UsageError(f"A forked process cannot make calls in run {self.run_id}; fork inside a step instead.")
 
     def seal(self, trouble: BaseException) -> None:
         """Takes no lock, as a signal handler calls it."""
@@ -100,24 +133,28 @@ class Execution:
         self.changed.notify()
         self.ended.notify()
 
-    async def write(self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False) -> T:
-        """Commits `work`, or seals the execution: workflow code must not see a store's failure as a call's."""
-        values: list[Call] = []
+    def effect_of(self, call: Call) -> EffectDefinition | None:
+        home, app = self.workflow.home, call.ledger.app
+        declared = home.definitions.get(("effect", call.name, "")) if app == home.name else None
+        return self.effects.get((app, call.name)) or (declared if isinstance(declared, EffectDefinition) else None)
 
-        def with_values(tx: Transaction) -> T:
-            while self.unsaved:
-                values.append(self.unsaved.popleft())
-            for value in values:
-                calls.insert(tx, self.lease.run_id, value)
-            return work(tx)
+    def calls_behind(self, error: BaseException | None) -> dict[int, bool]:
+        """The calls whose errors led to this one, and whether each is a stated cause or was only being handled."""
+        numbers = {id(raised): number for raised, number in self.errors.copy()} if error else {}
+        seen: set[int] = set()
 
-        try:
-            return await self.lease.write(
-                driver, with_values, subject, progress=progress, alone=self.in_flight.count < 2
-            )
-        except (runs.Superseded, StoreError) as trouble:
-            self.stop(trouble)
-            raise Sealed from None
+        def walk(error: BaseException | None, stated: bool) -> Iterator[tuple[int, bool]]:
+            if error is None or id(error) in seen:
+                return
+            seen.add(id(error))
+            if id(error) in numbers:
+                yield numbers[id(error)], stated
+                return
+            for cause in (*getattr(error, "exceptions", ()), error.__cause__):
+                yield from walk(cause, stated)
+            yield from walk(error.__context__, False)
+
+        return dict(walk(error, True))
 
     def read(self, work: Work[T]) -> T:
         try:
@@ -126,20 +163,47 @@ class Execution:
             self.stop(trouble)
             raise Sealed from None
 
-    async def halt(
-        self,
-        driver: Driver,
-        status: Status,
-        reason: Reason | None = None,
-        detail: dict[str, Any] | None = None,
-        *,
-        outcome: bytes | None = None,
-        wake_at: float | None = None,
-    ) -> NoReturn:
+    async def write(self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False) -> T:
+        """Commits `work`, or seals the execution: workflow code must not see a store's failure as a call's."""
+        earlier: list[Work[object]] = []
+
+        def with_unsaved(tx: Transaction) -> T:
+            while self.unsaved:
+                earlier.append(self.unsaved.popleft())
+            for unsaved in earlier:
+                unsaved(tx)
+            return work(tx)
+
+        try:
+            alone = self.in_flight.count < 2
+            return await self.lease.write(driver, with_unsaved, subject, progress=progress, alone=alone)
+        except (runs.Superseded, StoreError) as trouble:
+            self.stop(trouble)
+            raise Sealed from None
+
+    async def save(self, driver: Driver, call: Call, subject: str, *, new: bool, also: Work[object] = bool) -> None:
+        """Commits a call that is no effect."""
+
+        def work(tx: Transaction) -> None:
+            (calls.insert if new else calls.update)(tx, self.run_id, call)
+            also(tx)
+
+        with self.in_flight:
+            await self.write(driver, work, subject, progress=call.position is not None)
+
+    async def heed(self, driver: Driver) -> None:
+        """Gives the run up if a person has paused or cancelled it. Whoever claims it next acts on that."""
+        lease, now = self.lease, self.environment.now()
+        if now - lease.heard_at > _FRESH_SECONDS:
+            lease.interrupt, lease.heard_at = self.read(lambda tx: runs.interrupt_of(tx, self.run_id)), now
+        if lease.interrupt and not self.winding_back:
+            await self.halt(driver, Status.QUEUED)
+
+    async def end(self, driver: Driver, set_status: Work[object], status: Status) -> NoReturn:
         """Seals the execution and commits its status. With nothing in flight, the same commit gives up the run."""
 
         def record(tx: Transaction) -> Situation | None:
-            runs.set_status(tx, self.lease.run_id, status, reason, detail, outcome=outcome, wake_at=wake_at)
+            set_status(tx)
             return self._release(tx, report=status is not Status.COMPLETED) if last else None
 
         with self.lock:
@@ -155,14 +219,19 @@ class Execution:
             self.ended.notify()
         raise Sealed
 
+    async def halt(
+        self, driver: Driver, status: Status, reason: Reason | None = None, detail: dict[str, Any] | None = None
+    ) -> NoReturn:
+        await self.end(driver, lambda tx: runs.set_status(tx, self.run_id, status, reason, detail), status)
+
     async def block(self, driver: Driver, reason: Reason, detail: dict[str, Any]) -> NoReturn:
         await self.halt(driver, Status.BLOCKED, reason, detail)
 
-    async def land(self, driver: Driver) -> None:
+    async def land(self, driver: Driver, gauge: Gauge | None = None) -> None:
         """Waits until every effect that has been sent has its outcome on record."""
         while True:
             seen = self.changed.version
-            if not self.unfinished.count:
+            if not (gauge or self.unfinished).count:
                 return
             await driver.wait(self.changed, seen, TICK_SECONDS)
 
@@ -177,7 +246,7 @@ class Execution:
 
     def _release(self, tx: Transaction, *, report: bool = True) -> Situation | None:
         self.lease.release(tx)
-        return situations.load(tx, self.engine.store, self.lease.run_id) if report else None
+        return situations.load(tx, self.engine.store, self.run_id) if report else None
 
 
 class Stillness:
@@ -191,11 +260,10 @@ class Stillness:
         self._moves = execution.moves
         self.seconds = 0.0
 
-    async def tick(self, driver: Driver, seen: int, *, at_most: float = TICK_SECONDS, blind: bool = False) -> None:
-        """Waits a moment. `blind` is for a caller that holds up the very loop on which other calls are in flight."""
-        execution = self._execution
-        await driver.wait(execution.changed, seen, min(at_most, TICK_SECONDS))
+    async def tick(self, driver: Driver, seen: int, at_most: float = TICK_SECONDS) -> None:
+        execution, seconds = self._execution, min(at_most, TICK_SECONDS)
+        await driver.wait(execution.changed, seen, seconds)
         execution.check()
-        still = execution.moves == self._moves and (blind or not execution.in_flight.count)
-        self.seconds = self.seconds + min(at_most, TICK_SECONDS) if still else 0.0
+        still = execution.moves == self._moves and (not execution.in_flight.count or holds_up_a_loop(driver))
+        self.seconds = self.seconds + seconds if still else 0.0
         self._moves = execution.moves

@@ -21,13 +21,11 @@ _SEAL_POLL_SECONDS = 1
 @contextlib.asynccontextmanager
 async def hosting_def(execution: Execution) -> AsyncIterator[Play]:
     async def play(body: Callable[[], Any]) -> Outcome:
-        token = context.place.set(context.Branch(execution, context.lane()))
-        try:
-            return Outcome(body())
-        except BaseException as error:
-            return Outcome(error=error)
-        finally:
-            context.leave(token)
+        with context.entering(context.Branch(execution, context.lane())):
+            try:
+                return Outcome(body())
+            except BaseException as error:
+                return Outcome(error=error)
 
     def on_ctrl_c(*_: object) -> None:
         impatient = isinstance(execution.trouble, KeyboardInterrupt)

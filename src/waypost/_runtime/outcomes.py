@@ -1,9 +1,11 @@
 """How user code ended, and the signal that unwinds it."""
 
 import asyncio
-import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from waypost._errors import UsageError
 
 
 class Sealed(asyncio.CancelledError):
@@ -13,6 +15,10 @@ class Sealed(asyncio.CancelledError):
     """
 
 
+class NeverRan(UsageError):
+    """A plain `def` returned a coroutine, so the code that it wraps did not run."""
+
+
 @dataclass(slots=True)
 class Outcome:
     """Carried as a value, because a coroutine would turn a raised StopIteration into something else."""
@@ -20,8 +26,8 @@ class Outcome:
     value: Any = None
     error: BaseException | None = None
     timed_out: bool = False
-    straggler: threading.Thread | None = None
-    """The thread of a `def` that ran out of time. Python cannot stop it."""
+    straggling: Callable[[], bool] | None = None
+    """Whether a thread of code that ran out of time is still going. Python cannot stop one."""
 
     def unwrap(self) -> Any:
         if self.error is not None:

@@ -1,28 +1,74 @@
-"""Waits. A wait parks its branch, and the run suspends once no call is in flight and nothing moves."""
+"""A wait parks its branch, and the run suspends once no call is in flight and nothing moves."""
 
-from waypost._journal.states import Reason, Status
+import functools
+from collections.abc import Callable
+from typing import NoReturn
+
+from waypost._journal.states import UNSENT, Reason, Status
 from waypost._runtime.drivers import Driver
-from waypost._runtime.execution import Execution, Stillness
+from waypost._runtime.execution import Execution, Stillness, Wait
+from waypost._store import calls, runs
+from waypost._store.transaction import Transaction
 
 IN_PROCESS_SECONDS = 60
-_STILL_SECONDS = 0.2
+
+_STILL_ALONE_SECONDS = 0.01
+_STILL_BRANCHED_SECONDS = 0.25
+_URGENCY = [Reason.APPROVAL, Reason.MESSAGE, Reason.TIMER, None]
 
 
-async def sleep_until(driver: Driver, execution: Execution, until: float, why: str) -> None:
-    environment = execution.environment
-    environment.timer_set(until)
-    stillness, me = Stillness(execution), object()
-    execution.parked[me] = Reason.TIMER, why, until
+async def park(driver: Driver, execution: Execution, wait: Wait, ready: Callable[[], object] = bool) -> None:
+    """Returns when `ready()` or when the wait's time is up, if that comes before the run suspends."""
+    environment, stillness = execution.environment, Stillness(execution)
+    # A person is not expected within the minute, even if their approval expires by then.
+    patient = wait.reason is not Reason.APPROVAL and not environment.rehearsing
+    if wait.until is not None and patient:
+        environment.timer_set(wait.until)
+    execution.parked[id(wait)] = wait
     try:
-        while (left := until - environment.now()) > 0:
+        while True:
             seen = execution.changed.version
-            if left <= IN_PROCESS_SECONDS:
+            left = float("inf") if wait.until is None else wait.until - environment.now()
+            if ready() or left <= 0:
+                return
+            await execution.heed(driver)
+            if patient and left <= IN_PROCESS_SECONDS:
                 with execution.in_flight:
-                    await stillness.tick(driver, seen, at_most=left)
+                    await stillness.tick(driver, seen, left)
                 continue
-            if stillness.seconds >= _STILL_SECONDS and not execution.held_back.count:
-                reason, why, wake_at = min(execution.parked.copy().values(), key=lambda wait: wait[2] or 0)
-                await execution.halt(driver, Status.WAITING, reason, {"why": why}, wake_at=wake_at)
-            await stillness.tick(driver, seen)
+            needed = _stillness_needed(execution)
+            if stillness.seconds >= needed and not execution.held_back.count:
+                waits = list(execution.parked.copy().values())
+                await execution.end(driver, functools.partial(_suspend, execution, waits), Status.WAITING)
+            await stillness.tick(driver, seen, needed)
     finally:
-        del execution.parked[me]
+        del execution.parked[id(wait)]
+
+
+def _stillness_needed(execution: Execution) -> float:
+    with execution.lock:
+        if not execution.replay.branched:
+            return _STILL_ALONE_SECONDS
+        # Suspending withdraws the requests that no branch has come back for, so give a slow branch its time.
+        requests = any(call.state in UNSENT for call in execution.replay.unclaimed_effects())
+    return execution.engine.patience_seconds if requests else _STILL_BRANCHED_SECONDS
+
+
+def _suspend(execution: Execution, waits: list[Wait], tx: Transaction) -> None:
+    if runs.was_nudged(tx, execution.run_id):  # perhaps with the very thing that a branch was waiting for
+        runs.set_status(tx, execution.run_id, Status.QUEUED)
+        return
+    numbers = sorted(wait.call for wait in waits if wait.call)
+    calls.withdraw_requests(tx, execution.run_id, lambda call: call.number not in numbers)
+    first = min(waits, key=lambda wait: (_URGENCY.index(wait.reason), wait.call or 0))
+    detail = {"why": first.why, "calls": numbers}
+    if ends := [wait.why for wait in waits if wait.reason is None]:
+        detail |= {"reached": ends, "unclaimed": list(execution.replay.unclaimed)}
+    wake_at = min((wait.until for wait in waits if wait.until is not None), default=None)
+    runs.set_status(tx, execution.run_id, Status.WAITING, first.reason, detail, wake_at=wake_at)
+
+
+async def end_of_record(driver: Driver, execution: Execution, what: str) -> NoReturn:
+    """In a rehearsal, stops a branch where user code would run."""
+    while True:
+        await park(driver, execution, Wait(None, what))

@@ -18,9 +18,9 @@ def is_async(function: Callable[..., Any]) -> bool:
 class Signature:
     """What lands in `**kwargs` is known by its own name, and `*args` is one tuple."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., Any] | inspect.Signature, name: str) -> None:
         self.name = name
-        self._signature = inspect.signature(function)
+        self._signature = function if isinstance(function, inspect.Signature) else inspect.signature(function)
         every = self._signature.parameters.values()
         self.rest = next((p.name for p in every if p.kind is _Parameter.VAR_KEYWORD), None)
         self.spread = next((p.name for p in every if p.kind is _Parameter.VAR_POSITIONAL), None)
@@ -46,6 +46,12 @@ class Signature:
         bound.arguments.update({name: value for name, value in arguments.items() if name in self.names})
         return bound.args, bound.kwargs | {name: value for name, value in arguments.items() if name not in self.names}
 
+    def for_undo(self, name: str, without: Collection[str]) -> "Signature":
+        """These parameters less some, and `result`."""
+        kept = [p for p in self._signature.parameters.values() if p.name not in without]
+        kept.insert(len(kept) - bool(self.rest), _Parameter("result", _Parameter.KEYWORD_ONLY))
+        return Signature(inspect.Signature(kept), name)
+
     def check_names(self, names: object, option: str) -> frozenset[str]:
         if isinstance(names, str) or not isinstance(names, Collection):
             raise UsageError(f"{option} of {self.name} is a list of argument names, not {names!r}.")
@@ -66,10 +72,12 @@ class Hook:
         if is_async(function) and not may_be_async:
             raise UsageError(f"{role} of {owner.name} must be a plain `def`, as nothing is there to await it.")
         self.function = function
+        self.is_async = is_async(function)
         self._owner = owner
         self._own = Signature(function, role)
         owner.check_names(self._own.required, role)
         self.wants = frozenset(self._own.names)
+        self.wants_all = self._own.rest is not None
 
     def __call__(self, arguments: Arguments) -> Any:
         offered = self._owner.defaults | arguments

@@ -1,21 +1,26 @@
 """The SQL for calls: the journal and the ledger."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from waypost._journal.records import Attempt, Call, Decision, Entry
+from waypost._errors import Denied
+from waypost._journal.records import Approval, Attempt, Call, Decision, Entry
 from waypost._journal.states import Kind, State, check_move
 from waypost._store.transaction import Transaction, escape, unescape
+from waypost._values.codec import Codec
 
 _FIELDS = (
     "number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, once_key, entry"
 )
-_INSERT = f"INSERT INTO waypost_calls (run, {_FIELDS}, outcome) VALUES ({', '.join('?' * 17)})"
+_INSERT = f"INSERT INTO waypost_calls (run, {_FIELDS}, outcome, taken_from) VALUES ({', '.join('?' * 18)})"
+_SELECT = f"SELECT {_FIELDS}, outcome FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
 _KINDS = {str(kind): kind for kind in Kind}
 _STATES = {str(state): state for state in State}
+_BLANK_ENTRY = asdict(Entry(""))
 _PREVIEWED_BYTES = 8192
+_REPORTED = f"CASE WHEN entry IS NOT NULL OR state != 'done' OR length(outcome) < {_PREVIEWED_BYTES} THEN outcome END"
 
 
 def _call(row: Any) -> Call:
@@ -28,26 +33,55 @@ def _call(row: Any) -> Call:
 
 def _entry(text: str) -> Entry:
     entry = Entry(**(fields := json.loads(text)))
-    entry.attempts = [Attempt(**attempt) for attempt in fields["attempts"]]
-    entry.decisions = [Decision(**decision) for decision in fields["decisions"]]
+    entry.attempts = [Attempt(**attempt) for attempt in fields.get("attempts", ())]
+    entry.decisions = [Decision(**decision) for decision in fields.get("decisions", ())]
+    entry.approval = Approval(**fields["approval"]) if "approval" in fields else None
     return entry
 
 
 def _entry_text(call: Call) -> str | None:
-    return json.dumps(asdict(call.entry), separators=(",", ":")) if call.entry else None
+    if call.entry is None:
+        return None
+    fields = {name: getattr(call.entry, name) for name in _BLANK_ENTRY}
+    given = {name: value for name, value in fields.items() if value != _BLANK_ENTRY[name]}
+    return json.dumps(given, separators=(",", ":"), default=asdict)
+
+
+def _taken_from(call: Call) -> str | None:
+    return "{1} {0}".format(*call.entry.taken_from) if call.entry and call.entry.taken_from else None
 
 
 def load(tx: Transaction, run_id: str, *, large_results: bool = True) -> list[Call]:
     """The calls that are not set aside, in order. A report can do without the large results of steps."""
-    wanted = f"entry IS NOT NULL OR state != 'done' OR length(outcome) < {_PREVIEWED_BYTES}"
-    outcome = "outcome" if large_results else f"CASE WHEN {wanted} THEN outcome END"
+    outcome = "outcome" if large_results else _REPORTED
     sql = f"SELECT {_FIELDS}, {outcome} FROM waypost_calls WHERE run = ? AND set_aside IS NULL ORDER BY number"
     return [_call(row) for row in tx.execute(sql, (run_id,)).fetchall()]
 
 
+def load_with_set_aside(tx: Transaction, run_id: str) -> list[tuple[Call, int | None]]:
+    """Every call that the run has made, each with the branch whose start set it aside."""
+    sql = f"SELECT {_FIELDS}, {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? ORDER BY number"
+    return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id,)).fetchall()]
+
+
 def get(tx: Transaction, run_id: str, number: int) -> Call | None:
-    sql = f"SELECT {_FIELDS}, outcome FROM waypost_calls WHERE run = ? AND number = ? AND set_aside IS NULL"
-    row = tx.execute(sql, (run_id, number)).fetchone() if 0 < number < 2**31 else None
+    row = tx.execute(f"{_SELECT} AND number = ?", (run_id, number)).fetchone() if 0 < number < 2**31 else None
+    return _call(row) if row else None
+
+
+def inside(tx: Transaction, run_id: str, container: Call) -> list[Call]:
+    later = map(_call, tx.execute(f"{_SELECT} AND number > ?", (run_id, container.number)).fetchall())
+    return [call for call in later if call.scope.startswith(container.inner_scope)]
+
+
+def named(tx: Transaction, run_id: str, kind: Kind, name: str, state: State) -> list[Call]:
+    sql = f"{_SELECT} AND kind = ? AND name = ? AND state = ?"
+    return [_call(row) for row in tx.execute(sql, (run_id, str(kind), escape(name), str(state))).fetchall()]
+
+
+def last_read(tx: Transaction, run_id: str, name: str, digest: str, before: int) -> Call | None:
+    sql = f"{_SELECT} AND number < ? AND kind = 'step' AND name = ? AND digest = ? AND state = 'done'"
+    row = tx.execute(f"{sql} ORDER BY number DESC LIMIT 1", (run_id, before, escape(name), digest)).fetchone()
     return _call(row) if row else None
 
 
@@ -55,6 +89,24 @@ def holder(tx: Transaction, once_key: str) -> tuple[str, Call] | None:
     """The run and the effect that hold a `once_per` key."""
     row = tx.execute(f"SELECT run, {_FIELDS}, outcome FROM waypost_calls WHERE once_key = ?", (once_key,)).fetchone()
     return (row[0], _call(row[1:])) if row else None
+
+
+def takers(tx: Transaction, run_id: str, number: int) -> list[str]:
+    """The other runs that took this effect's result through `once_per`."""
+    sql = "SELECT DISTINCT run FROM waypost_calls WHERE taken_from = ? AND run != ? AND set_aside IS NULL ORDER BY run"
+    return [taker for (taker,) in tx.execute(sql, (f"{number} {run_id}", run_id)).fetchall()]
+
+
+def awaiting_approval(tx: Transaction) -> list[tuple[str, Call]]:
+    """In all runs."""
+    sql = f"SELECT run, {_FIELDS}, NULL FROM waypost_calls WHERE state = 'awaiting_approval' AND set_aside IS NULL"
+    return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
+
+
+def children(tx: Transaction) -> list[tuple[str, Call]]:
+    """Of all runs."""
+    sql = f"SELECT run, {_FIELDS}, NULL FROM waypost_calls WHERE kind = 'child' AND set_aside IS NULL"
+    return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
 
 
 def last_used(tx: Transaction, run_id: str) -> tuple[int, int]:
@@ -72,22 +124,40 @@ def insert(tx: Transaction, run_id: str, call: Call) -> None:
         (
             *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
             *(str(call.state), call.at, call.compared, call.args, call.position, int(call.excused), call.once_key),
-            *(_entry_text(call), call.outcome),
+            *(_entry_text(call), call.outcome, _taken_from(call)),
         ),
     )
 
 
 def update(tx: Transaction, run_id: str, call: Call) -> None:
-    """Saves an effect's progress. It gives up its `once_per` key when it no longer stands."""
+    """Saves a call's progress. An effect that no longer stands gives up its key, and a finished undo marks its own."""
     where = (run_id, call.number)
-    (state,) = tx.execute("SELECT state FROM waypost_calls WHERE run = ? AND number = ?", where).fetchone()
-    check_move(_STATES[state], call.state)
-    key = call.once_key if call.stands else None
+    if call.entry:
+        (state,) = tx.execute("SELECT state FROM waypost_calls WHERE run = ? AND number = ?", where).fetchone()
+        check_move(_STATES[state], call.state)
     tx.execute(
-        "UPDATE waypost_calls SET state = ?, position = ?, once_key = ?, entry = ?, outcome = ? "
-        "WHERE run = ? AND number = ?",
-        (str(call.state), call.position, key, _entry_text(call), call.outcome, *where),
+        "UPDATE waypost_calls SET state = ?, position = ?, excused = ?, once_key = ?, entry = ?, args = ?, "
+        "outcome = ?, taken_from = ? WHERE run = ? AND number = ?",
+        (
+            *(str(call.state), call.position, int(call.excused), call.once_key if call.stands else None),
+            *(_entry_text(call), call.args, call.outcome, _taken_from(call), *where),
+        ),
     )
+    if call.kind is Kind.UNDO and call.state is State.DONE and (undone := get(tx, run_id, call.ledger.undoes or 0)):
+        undone.state = State.UNDONE
+        update(tx, run_id, undone)
+
+
+def set_outcome(tx: Transaction, run_id: str, call: Call) -> None:
+    tx.execute("UPDATE waypost_calls SET outcome = ? WHERE run = ? AND number = ?", (call.outcome, run_id, call.number))
+
+
+def amend(tx: Transaction, run_id: str, number: int, change: Callable[[Entry], object], *, owed: bool = False) -> None:
+    """Changes an effect's entry as it is in the store, whatever copies are about. `owed` ends any excuse."""
+    if call := get(tx, run_id, number):
+        change(call.ledger)
+        call.excused &= not owed
+        update(tx, run_id, call)
 
 
 def doubt_sending(tx: Transaction, run_id: str) -> None:
@@ -95,9 +165,25 @@ def doubt_sending(tx: Transaction, run_id: str) -> None:
     tx.execute("UPDATE waypost_calls SET state = 'in_doubt' WHERE run = ? AND state = 'sending'", (run_id,))
 
 
-def set_aside(tx: Transaction, run_id: str, numbers: Iterable[int], epoch: int) -> None:
+def withdraw_requests(tx: Transaction, run_id: str, unwanted: Callable[[Call], bool] = bool) -> None:
+    """Closes requests for approval that the run is not waiting for."""
+    for row in tx.execute(f"{_SELECT} AND state IN ('awaiting_approval', 'approved')", (run_id,)).fetchall():
+        if unwanted(call := _call(row)):
+            call.state, call.ledger.withdrawn = State.NOT_SENT, True
+            call.outcome = Codec().store_error(Denied("the run no longer asks for it"))
+            update(tx, run_id, call)
+
+
+def close_all(tx: Transaction, run_id: str) -> None:
+    """For when a run is over: nothing in it waits any longer."""
+    withdraw_requests(tx, run_id)
+    sql = "UPDATE waypost_calls SET state = 'cancelled' WHERE run = ? AND state IN ('waiting', 'running')"
+    tx.execute(f"{sql} AND set_aside IS NULL", (run_id,))
+
+
+def set_aside(tx: Transaction, run_id: str, numbers: Iterable[int], branch: int) -> None:
     for number in numbers:
-        tx.execute("UPDATE waypost_calls SET set_aside = ? WHERE run = ? AND number = ?", (epoch, run_id, number))
+        tx.execute("UPDATE waypost_calls SET set_aside = ? WHERE run = ? AND number = ?", (branch, run_id, number))
 
 
 def excuse_after(tx: Transaction, run_id: str, number: int) -> None:

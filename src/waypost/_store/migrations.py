@@ -16,6 +16,9 @@ _FIRST = (
         updated_at DOUBLE PRECISION NOT NULL,
         location TEXT NOT NULL,
         source_digest TEXT NOT NULL,
+        version TEXT NOT NULL,
+        interrupt TEXT,
+        nudged INTEGER NOT NULL,
         reason TEXT,
         detail TEXT,
         wake_at DOUBLE PRECISION,
@@ -26,8 +29,10 @@ _FIRST = (
         outcome BLOB
     )""",
     "CREATE INDEX waypost_runs_by_status ON waypost_runs (status, created_at)",
+    "CREATE INDEX waypost_runs_by_wake_at ON waypost_runs (wake_at) WHERE wake_at IS NOT NULL",
     # Apart from the run's row, which every write has to touch.
-    "CREATE TABLE waypost_inputs (run TEXT NOT NULL PRIMARY KEY, args BLOB NOT NULL)",
+    "CREATE TABLE waypost_inputs (run TEXT NOT NULL PRIMARY KEY, bundle TEXT NOT NULL, args BLOB NOT NULL)",
+    "CREATE TABLE waypost_bundles (digest TEXT NOT NULL PRIMARY KEY, value BLOB NOT NULL)",
     # Rows with an `entry` are the ledger, and the rest the journal.
     """CREATE TABLE waypost_calls (
         run TEXT NOT NULL,
@@ -44,6 +49,7 @@ _FIRST = (
         excused INTEGER NOT NULL,
         set_aside INTEGER,
         once_key TEXT,
+        taken_from TEXT,
         entry TEXT,
         compared BLOB,
         args BLOB,
@@ -51,6 +57,29 @@ _FIRST = (
         PRIMARY KEY (run, number)
     )""",
     "CREATE UNIQUE INDEX waypost_calls_by_once_key ON waypost_calls (once_key) WHERE once_key IS NOT NULL",
+    "CREATE INDEX waypost_calls_by_taken_from ON waypost_calls (taken_from) WHERE taken_from IS NOT NULL",
+    "CREATE INDEX waypost_calls_awaiting ON waypost_calls (run) WHERE state = 'awaiting_approval'",
+    "CREATE INDEX waypost_calls_children ON waypost_calls (run) WHERE kind = 'child'",
+    """CREATE TABLE waypost_messages (
+        run TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        topic TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        sender_id TEXT,
+        sent_at DOUBLE PRECISION NOT NULL,
+        read_by INTEGER,
+        refusal TEXT,
+        value BLOB NOT NULL,
+        PRIMARY KEY (run, number)
+    )""",
+    "CREATE INDEX waypost_messages_unread ON waypost_messages (run, topic, number) WHERE read_by IS NULL",
+    "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, topic, sender_id) WHERE sender_id IS NOT NULL",
+    """CREATE TABLE waypost_history (
+        run TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        event TEXT NOT NULL,
+        PRIMARY KEY (run, number)
+    )""",
 )
 
 CHANGES: list[tuple[str, ...]] = [_FIRST]

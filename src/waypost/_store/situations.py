@@ -3,32 +3,57 @@
 from dataclasses import replace
 from pathlib import Path
 
-from waypost._errors import UnknownRun
-from waypost._journal.explanation import Situation
-from waypost._journal.records import Run
-from waypost._journal.states import UNSETTLED, Reason, Status
-from waypost._store import calls, runs, urls
+from waypost._errors import UnknownRun, UsageError
+from waypost._journal.explanation import Situation, child_run
+from waypost._journal.records import Call, Run
+from waypost._journal.states import UNSETTLED, Kind, Reason, Status
+from waypost._store import calls, messages, runs, urls
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
 
+def child_named(tx: Transaction, run_id: str) -> tuple[Run, Call] | None:
+    """The top-level run and the call that a child's id stands for."""
+    root_id, _, number = run_id.rpartition("#")
+    call = calls.get(tx, root_id, int(number)) if root_id and number.isascii() and number.isdigit() else None
+    root = runs.get(tx, root_id) if call and call.kind is Kind.CHILD else None
+    return (root, call) if root and call else None
+
+
+def find(tx: Transaction, store: Store, run_id: str) -> tuple[Run, Call | None]:
+    """The top-level run, and the child's call if the id is that of a child."""
+    if run := runs.get(tx, run_id):
+        return run, None
+    if child := child_named(tx, run_id):
+        return child
+    raise UnknownRun(f"The store {store.address} has no run {run_id!r}; `waypost list` shows those it has.")
+
+
 def require(tx: Transaction, store: Store, run_id: str) -> Run:
-    run = runs.get(tx, run_id)
-    if run is None:
-        raise UnknownRun(f"The store {store.address} has no run {run_id!r}; `waypost list` shows those it has.")
+    run, child = find(tx, store, run_id)
+    if child:
+        raise UsageError(f"Run {run_id} is a child of run {run.id}, and goes where that goes; name that one.")
     return run
 
 
 def load(tx: Transaction, store: Store, run_id: str) -> Situation:
-    run = require(tx, store, run_id)
-    file, _, workflow = run.location.rpartition(":")
+    root, child = find(tx, store, run_id)
+    file, _, workflow = root.location.rpartition(":")
+    root = replace(root, location=f"{urls.nearby(Path(file))}:{workflow}")
+    recorded = calls.load(tx, root.id, large_results=False)
     return Situation(
-        run=replace(run, location=f"{urls.nearby(Path(file))}:{workflow}"),
-        calls=calls.load(tx, run_id, large_results=False),
-        live=store.is_owned(run, tx.now),
+        run=child_run(root, child) if child else root,
+        root_id=root.id,
+        calls=[call for call in recorded if call.scope.startswith(child.inner_scope)] if child else recorded,
+        messages=messages.unread(tx, root.id),
+        live=store.is_owned(root, tx.now),
         now=tx.now,
         store_option=store.address.option,
     )
+
+
+def set_paused(tx: Transaction, run_id: str) -> None:
+    runs.set_status(tx, run_id, Status.WAITING, Reason.PAUSED, {"why": "a person has paused it"})
 
 
 def requeue_if_answered(tx: Transaction, store: Store, run_id: str) -> None:

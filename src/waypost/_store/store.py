@@ -41,6 +41,7 @@ class Store:
     def is_owned(self, run: Run, now: float) -> bool:
         return run.owner is not None and now < run.lease_until and not self.presence.is_dead(run.owner)
 
-    def close(self) -> None:
+    def close(self, *, stay_present: bool = False) -> None:
         self._database.close()
-        self.presence.leave()
+        if not stay_present:
+            self.presence.leave()

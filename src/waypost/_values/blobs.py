@@ -13,6 +13,8 @@ MAX_DEPTH = 200
 
 _PLAIN = b"j1:"
 _DEFLATED = b"z1:"
+SUPPLIED = _PLAIN + b'{"$":"json"'
+"""How the blob of JSON from a person starts. It is never deflated."""
 _DEFLATE_FROM_BYTES = 4096
 
 _to_text = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
@@ -25,7 +27,7 @@ def serialise(tree: Tree) -> bytes:
 
 
 def wrap(text: bytes) -> bytes:
-    if len(text) >= _DEFLATE_FROM_BYTES:
+    if len(text) >= _DEFLATE_FROM_BYTES and not text.startswith(SUPPLIED[3:]):
         deflated = zlib.compress(text, 1)
         if len(deflated) < len(text):
             return _DEFLATED + deflated

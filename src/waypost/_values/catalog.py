@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from waypost._errors import Undecodable, UsageError
 from waypost._values import annotations
+from waypost._values.migration import Formers, Migration
 
 
 class Custom(NamedTuple):
@@ -47,6 +48,8 @@ def class_name(cls: type) -> str:
 class Catalog:
     def __init__(self) -> None:
         self.custom: dict[type, Custom] = {}
+        self.migrations: dict[type, Migration] = {}
+        self.formers = Formers()
         self.modules: set[str] = set()
         self.raised: dict[str, type] = {}
         """The error classes seen in this process. Two that are defined in a function can share a name."""
@@ -73,6 +76,11 @@ class Catalog:
                 self.custom[cls] = custom
             self._admit(cls, set())
             self._classes |= dict.fromkeys((class_name(cls), *formerly), cls)
+
+    def admit(self, annotation: Any) -> None:
+        if annotation is not Any:
+            with self._lock:
+                self._admit(annotation, set())
 
     def name_of(self, cls: type) -> str | None:
         """The name to store `cls` under, or None if that name would not bring it back."""

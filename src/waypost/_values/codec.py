@@ -1,5 +1,6 @@
 """The one door through which the engine stores, reads and compares values."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,11 +8,13 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from waypost._errors import Undecodable, Unstorable
-from waypost._values import blobs, conversion, display, failures
+from waypost._values import blobs, conversion, difference, display, failures, secrets
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog
 from waypost._values.decoding import from_tree
-from waypost._values.encoding import TOO_LARGE, to_tree
+from waypost._values.encoding import TOO_LARGE, Purpose, to_tree
+
+_MOST_DIFFERENCES = 10
 
 
 class Fingerprint(NamedTuple):
@@ -20,9 +23,14 @@ class Fingerprint(NamedTuple):
     """For each compared argument, a short digest and a preview."""
 
 
+def _tag(tree: Tree) -> str | None:
+    return tree.get("$") if type(tree) is dict else None
+
+
 class Codec:
     def __init__(self) -> None:
         self.catalog = Catalog()
+        self.scrubber = secrets.Scrubber()
 
     def store(self, value: Any, root: str) -> tuple[bytes, Any]:
         """The blob for `value`, and the value that reading it gives. Errors call the value `root`."""
@@ -30,9 +38,14 @@ class Codec:
         return self._pack(tree, root), self._read_back(tree, root)
 
     def store_arguments(self, arguments: Mapping[str, Any]) -> bytes:
-        trees = {name: to_tree(value, self.catalog, name) for name, value in arguments.items()}
-        for name, tree in trees.items():
-            self._read_back(tree, name)
+        """A secret leaves only its place, to be filled from the call that is being made when they are read."""
+        trees = {}
+        for name, value in arguments.items():
+            if secrets.is_secret(value):
+                trees[name] = {"$": "secret", "v": secrets.masked(value)}
+            else:
+                trees[name] = to_tree(value, self.catalog, name)
+                self._read_back(trees[name], name)
         return self._pack(trees, " with ".join(trees))
 
     def _pack(self, tree: Tree, root: str) -> bytes:
@@ -49,20 +62,34 @@ class Codec:
 
     def load(self, blob: bytes, annotation: Any = Any) -> Any:
         """The stored value. `annotation` gives the type of one that a person supplied as JSON."""
-        tree = blobs.unpack(blob)
-        if type(tree) is not dict or tree.get("$") != "json":
+        return self._value(blobs.unpack(blob), annotation)
+
+    def _value(self, tree: Tree, annotation: Any) -> Any:
+        if _tag(tree) != "json":
             return from_tree(tree, self.catalog)
         try:
+            self.catalog.admit(annotation)
             return conversion.convert(tree["v"], annotation, self.catalog)
         except ValueError as error:
             name = annotation.__qualname__ if isinstance(annotation, type) else annotation
             raise Undecodable(f"the JSON given for it is no {name}: {error}") from None
 
-    def load_arguments(self, blob: bytes) -> dict[str, Any]:
-        return {name: from_tree(tree, self.catalog) for name, tree in blobs.unpack(blob).items()}
+    def load_arguments(
+        self, blob: bytes, annotations: Mapping[str, Any], live: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The arguments, and the names of the secrets among them that `live` cannot supply."""
+        found, lacking = {}, []
+        for name, tree in blobs.unpack(blob).items():
+            if _tag(tree) != "secret":
+                found[name] = self._value(tree, annotations.get(name, Any))
+            elif name in live and secrets.masked(live[name]) == tree["v"]:
+                found[name] = live[name]
+            else:
+                lacking.append(name)
+        return found, lacking
 
     def store_error(self, error: BaseException) -> bytes:
-        record = failures.to_record(error, self.catalog)
+        record = failures.to_record(error, self.catalog, self.scrubber)
         text = blobs.serialise(record)
         if len(text) > blobs.MAX_BYTES:
             text = blobs.serialise(record | {"args": [record["message"]], "attributes": {}})
@@ -71,15 +98,22 @@ class Codec:
     def load_error(self, blob: bytes) -> Exception:
         return failures.from_record(blobs.unpack(blob), self.catalog)
 
+    def describe(self, error: BaseException) -> str:
+        return self.scrubber.text(failures.describe(error))[:500]
+
     def fingerprint(self, arguments: Mapping[str, Any]) -> Fingerprint:
         whole = blake2b(digest_size=16)
         parts = {}
         for name in sorted(arguments):
-            tree = to_tree(arguments[name], self.catalog, name, canonical=True)
+            tree = to_tree(arguments[name], self.catalog, name, Purpose.DIGEST)
             digest = blake2b(blobs.serialise(tree), digest_size=16)
             whole.update(b"%a%b" % (name, digest.digest()))
-            parts[name] = [digest.hexdigest()[:8], display.preview(tree)]
+            parts[name] = [digest.hexdigest()[:8], display.preview(tree, scrub=self.scrubber.text)]
         return Fingerprint(whole.hexdigest(), {name: parts[name] for name in arguments})
+
+    def differences(self, old: Any, new: Any) -> list[str]:
+        trees = [to_tree(value, self.catalog, "result", Purpose.COMPARISON) for value in (old, new)]
+        return list(itertools.islice(difference.between(*trees), _MOST_DIFFERENCES))
 
 
 @dataclass(frozen=True)
@@ -89,8 +123,13 @@ class Text:
     json: str
 
 
-def supplied(value: Any) -> bytes:
-    """The blob for a value from a person, who has no code loaded. It is kept as JSON, and typed when it is read."""
-    if not isinstance(value, Text):
-        value = Text(json.dumps(display.plain(to_tree(value, Catalog(), "the value", canonical=True, keep_order=True))))
-    return blobs.pack({"$": "json", "v": value.json})
+def supplied(value: Any, root: str) -> Tree:
+    """The tree for a value from a person, who has no code loaded. It is kept as JSON, and typed when it is read."""
+    if isinstance(value, Text):
+        to_tree(json.loads(value.json), Catalog(), root)  # refuses what may not be stored
+        text = value.json
+    else:
+        text = json.dumps(display.plain(to_tree(value, Catalog(), root, Purpose.JSON)))
+    if len(text) > blobs.MAX_BYTES:
+        raise Unstorable(f"{root} {TOO_LARGE}")
+    return {"$": "json", "v": text}

@@ -15,6 +15,7 @@ from waypost._errors import UsageError
 from waypost._values import annotations
 from waypost._values.blobs import MAX_BYTES, MAX_DEPTH
 from waypost._values.catalog import Catalog, is_model
+from waypost._values.secrets import is_secret_type
 
 
 def read_json(source: bytes | str, what: str) -> Any:
@@ -141,6 +142,8 @@ def _by_other_means(cls: Any, raw: Any, catalog: Catalog) -> Any:
             problems = [f"{'.'.join(map(str, p['loc'])) or cls.__name__}: {p['msg']}" for p in invalid.errors()]
             raise ValueError("; ".join(problems)) from None
     if isinstance(cls, type) and issubclass(cls, pathlib.PurePath):
+        return cls(raw)
+    if isinstance(cls, type) and is_secret_type(cls) and isinstance(raw, str):
         return cls(raw)
     if cls is object:
         return raw

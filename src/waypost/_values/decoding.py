@@ -11,6 +11,7 @@ from waypost._values import models, scalars
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, is_model, is_named_tuple
 from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES
+from waypost._values.migration import Former
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCES.items()}
 _MAPPINGS = {tag: kind for kind, tag in MAPPINGS.items()}
@@ -80,9 +81,25 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     others, private = (
         {name: _value(item, catalog) for name, item in tree.get(part, {}).items()} for part in ("others", "private")
     )
-    fields = _fit(cls, stored)
+    defaults, migration, version = _defaults(cls), catalog.migrations.get(cls), tree.get("version", 1)
+    known_version = migration.version if migration else 1
+    if version > known_version:
+        raise Undecodable(f"it holds version {version} of {cls.__qualname__}, and this code has {known_version}")
+    current = stored
+    if migration and (version < known_version or stored.keys() != defaults.keys()):
+        current = migration.apply(cls, stored, version)
+    fields = _fit(cls, defaults, current)
     if is_model(cls):
-        return models.build(cls, fields, others, private, set(stored) - set(tree.get("unset", ())))
+        value = models.build(cls, fields, others, private, set(current) - set(tree.get("unset", ())))
+    else:
+        value = _build(cls, fields, others)
+    qualname = tree["class"].partition(":")[2]
+    if current is not stored or len(fields) != len(stored) or qualname != cls.__qualname__:
+        catalog.formers.note(value, Former(qualname, stored, fields))
+    return value
+
+
+def _build(cls: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
     # No constructor runs: a __post_init__ that has converted a field must not convert it again.
     value = tuple.__new__(cls, fields.values()) if is_named_tuple(cls) else cls.__new__(cls)
     for name, field in (others if is_named_tuple(cls) else fields | others).items():
@@ -90,11 +107,11 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     return value
 
 
-def _fit(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
+def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[str, Any]) -> dict[str, Any]:
     """The class's fields as it is declared today. It may have gained some that have defaults."""
-    defaults = _defaults(cls)
+    hint = f"; add app.register({cls.__qualname__}, migrate=...)"
     if gone := [name for name in stored if name not in defaults]:
-        raise Undecodable(f"it holds a {cls.__qualname__} with the field {gone[0]}, which the class no longer has")
+        raise Undecodable(f"it holds a {cls.__qualname__} with the field {gone[0]}, which it no longer has{hint}")
     fields = {}
     for name, default in defaults.items():
         if name in stored:
@@ -102,7 +119,7 @@ def _fit(cls: type, stored: dict[str, Any]) -> dict[str, Any]:
         elif default:
             fields[name] = default()
         else:
-            raise Undecodable(f"it holds a {cls.__qualname__} without the field {name}, which has no default")
+            raise Undecodable(f"it holds a {cls.__qualname__} without the field {name}, which has no default{hint}")
     return fields
 
 

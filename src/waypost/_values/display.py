@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from waypost._values import scalars
 from waypost._values.blobs import Tree
 from waypost._values.encoding import MAPPINGS
+from waypost._values.secrets import mask_urls
 
 _NOT_NUMBERS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SCRUBBED_CHARACTERS = 8300
 _quote = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -55,10 +57,10 @@ def _scalar(tag: str, body: Tree) -> Any:
     return body
 
 
-def preview(tree: Tree, width: int = 60) -> str:
+def preview(tree: Tree, width: int = 60, scrub: Callable[[str], str] = mask_urls) -> str:
     """The start of a tree as one line. The cost does not grow with the tree."""
     text = ""
-    for piece in _pieces(tree, width):
+    for piece in _pieces(tree, width, scrub):
         text += piece
         if len(text) > width:
             size = f" ({len(tree)} items)" if type(tree) is list else ""
@@ -66,30 +68,29 @@ def preview(tree: Tree, width: int = 60) -> str:
     return text
 
 
-def _pieces(tree: Tree, width: int) -> Iterator[str]:
+def _pieces(tree: Tree, width: int, scrub: Callable[[str], str]) -> Iterator[str]:
+    def enclosed(start: str, items: Iterator[tuple[str, Tree]], end: str) -> Iterator[str]:
+        yield start
+        for index, (label, item) in enumerate(items):
+            yield f", {label}" if index else label
+            yield from _pieces(item, width, scrub)
+        yield end
+
     if type(tree) is str:
-        yield _quote(tree[:width])
+        yield _quote(scrub(tree[:_SCRUBBED_CHARACTERS])[:width])  # cut first, half a secret would go unnoticed
     elif type(tree) is list:
-        yield from _enclosed("[", (("", item) for item in tree), "]", width)
+        yield from enclosed("[", (("", item) for item in tree), "]")
     elif type(tree) is not dict:
         yield repr(tree)
     elif "$" not in tree:
-        yield from _enclosed("{", ((f"{_quote(key[:width])}: ", item) for key, item in tree.items()), "}", width)
+        yield from enclosed("{", ((f"{_quote(key[:width])}: ", item) for key, item in tree.items()), "}")
     elif tree["$"] == "object":
         name = re.split("[:.]", tree["class"])[-1]
-        yield from _enclosed(f"{name}(", ((f"{key}=", item) for key, item in tree["v"].items()), ")", width)
+        yield from enclosed(f"{name}(", ((f"{key}=", item) for key, item in tree["v"].items()), ")")
     elif tree["$"] in MAPPINGS.values():
         keys, items = tree["v"][:width:2], tree["v"][1:width:2]
-        yield from _enclosed("{", zip((f"{preview(key)}: " for key in keys), items, strict=False), "}", width)
+        yield from enclosed("{", zip((f"{preview(key)}: " for key in keys), items, strict=False), "}")
     elif tree["$"] in scalars.BY_TAG or tree["$"] == "json":
-        yield (tree["v"] if tree["$"] == "json" else str(plain(tree)))[: width + 1]
+        yield scrub((tree["v"] if tree["$"] == "json" else str(plain(tree)))[:_SCRUBBED_CHARACTERS])[: width + 1]
     else:
-        yield from _pieces(tree["v"], width)
-
-
-def _enclosed(start: str, items: Iterator[tuple[str, Tree]], end: str, width: int) -> Iterator[str]:
-    yield start
-    for index, (label, item) in enumerate(items):
-        yield f", {label}" if index else label
-        yield from _pieces(item, width)
-    yield end
+        yield from _pieces(tree["v"], width, scrub)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from waypost._errors import Unstorable
-from waypost._values import models, scalars
+from waypost._values import models, scalars, secrets
 from waypost._values.blobs import MAX_BYTES, MAX_DEPTH, Tree, serialise
 from waypost._values.catalog import Catalog, has_known_shape, is_model, is_named_tuple
 
@@ -24,6 +24,7 @@ FACTORIES: dict[str | None, Any] = {None: None} | {kind.__name__: kind for kind 
 
 TOO_LARGE = f"is larger than the limit of {MAX_BYTES // 2**20} MiB; store it elsewhere and pass a reference"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH}, or contains itself"
+_SECRET = "is a secret or a URL with a password, which is never stored; fetch it where it is used"
 _PLAIN_INT_BITS = 2000  # 603 digits: Python can be set to refuse decimal text of more than 640
 
 
@@ -35,13 +36,21 @@ class _Refused(Exception):
         self.path: list[str] = []
 
 
-def to_tree(value: Any, catalog: Catalog, root: str, *, canonical: bool = False, keep_order: bool = False) -> Tree:
-    """The tree of `value`, which errors call `root`.
+class Purpose(enum.Enum):
+    """What a tree is for. Only one that is to be stored needs its classes to be in the catalog."""
 
-    A canonical tree is for digests: equal values give equal trees, and its classes need not be in the catalog.
-    """
+    STORE = enum.auto()
+    JSON = enum.auto()
+    COMPARISON = enum.auto()
+    """Equal values give equal trees."""
+    DIGEST = enum.auto()
+    """As for comparison, and an object that was migrated from an old record keeps its old form."""
+
+
+def to_tree(value: Any, catalog: Catalog, root: str, purpose: Purpose = Purpose.STORE) -> Tree:
+    """The tree of `value`, which errors call `root`."""
     try:
-        return _Encoder(catalog, canonical, canonical and not keep_order).tree(value, 0)
+        return _Encoder(catalog, purpose).tree(value, 0)
     except RecursionError:
         raise Unstorable(f"{root} {_TOO_DEEP}") from None
     except _Refused as refused:
@@ -50,12 +59,13 @@ def to_tree(value: Any, catalog: Catalog, root: str, *, canonical: bool = False,
 
 
 class _Encoder:
-    __slots__ = ("canonical", "catalog", "room_bytes", "sorts")
+    __slots__ = ("canonical", "catalog", "purpose", "room_bytes", "sorts")
 
-    def __init__(self, catalog: Catalog, canonical: bool, sorts: bool) -> None:
+    def __init__(self, catalog: Catalog, purpose: Purpose) -> None:
         self.catalog = catalog
-        self.canonical = canonical
-        self.sorts = sorts
+        self.purpose = purpose
+        self.canonical = purpose is not Purpose.STORE
+        self.sorts = self.canonical and purpose is not Purpose.JSON
         self.room_bytes = MAX_BYTES
 
     def spend(self, size_bytes: int) -> None:
@@ -68,7 +78,7 @@ class _Encoder:
         kind = type(value)
         if kind is str:
             self.spend(len(value))
-            return value
+            return self.secret(value)["v"] if secrets.is_url_with_password(value) else value
         if value is None or kind is bool:
             return value
         if (kind is int and value.bit_length() < _PLAIN_INT_BITS) or (kind is float and math.isfinite(value)):
@@ -79,6 +89,8 @@ class _Encoder:
             raise _Refused(_TOO_DEEP)
         if kind is list:
             return self.items(value, depth + 1)
+        if kind is not dict and secrets.is_secret_type(kind):
+            return self.secret(value)
         if kind in self.catalog.custom:
             return self.custom(value, depth + 1)
         if kind in MAPPINGS:
@@ -89,6 +101,11 @@ class _Encoder:
             return self.instance(value, depth + 1)
         name = kind.__qualname__
         raise _Refused(f"is of type {name}, which needs app.register({name}, encode=..., decode=...)")
+
+    def secret(self, value: Any) -> Tree:
+        if not self.sorts:
+            raise _Refused(_SECRET)
+        return {"$": "secret", "v": secrets.masked(value)}
 
     def scalar(self, value: Any) -> Tree:
         scalar = scalars.BY_TYPE[type(value)]
@@ -164,10 +181,18 @@ class _Encoder:
             shown = value.value if type(value.value) in (str, int) else value.name
             member = value.value if isinstance(value, enum.Flag) else value.name
             return {"$": "enum", "class": name, "member": member, "v": shown}
+        if not is_named_tuple(cls) and any(base.__module__ == "builtins" for base in cls.__mro__[:-1]):
+            raise _Refused(
+                f"is of type {cls.__qualname__}, which extends a built-in type and needs encode= and decode="
+            )
+        if self.purpose is Purpose.DIGEST and (former := self.catalog.formers.of(value)):
+            return {"$": "object", "class": former.qualname, "v": self.fields(value, former.fields.items(), depth)}
         names, others = _layout(value)
-        tree = {"$": "object", "class": name, "v": self.fields(value, _read(value, names), depth)}
+        tree: dict[str, Tree] = {"$": "object", "class": name, "v": self.fields(value, _read(value, names), depth)}
         if others and (is_model(cls) or not self.canonical):
             tree["others"] = self.fields(value, others.items(), depth)
+        if not self.canonical and (migration := self.catalog.migrations.get(cls)) and migration.version > 1:
+            tree["version"] = migration.version
         if is_model(cls) and not self.canonical:
             tree["unset"] = [field for field in names if field not in value.model_fields_set]
             if value.__pydantic_private__:
@@ -181,11 +206,13 @@ class _Encoder:
             try:
                 trees[name] = self.tree(value, depth)
             except _Refused as refused:
-                past_a_limit = refused.problem in (TOO_LARGE, _TOO_DEEP)
-                text = None if past_a_limit else models.field_as_json(type(owner), name, value)
+                final = refused.problem in (TOO_LARGE, _TOO_DEEP, _SECRET)
+                text = None if final else models.field_as_json(type(owner), name, value)
                 if text is None:
                     refused.path.append(f".{name}")
                     raise
+                if secrets.mask_urls(text) != text:
+                    text = self.secret(text)["v"]
                 trees[name] = {"$": "json", "v": text}
         return dict(sorted(trees.items())) if self.sorts else trees
 

@@ -12,13 +12,33 @@ from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, class_name, loaded, module_name
 from waypost._values.decoding import from_tree
 from waypost._values.encoding import to_tree
+from waypost._values.secrets import Scrubber, mask_urls
 
 _MESSAGE_CHARACTERS = 2000
 
 
+class Dropped:
+    """Takes the place of an error's attribute that could not be stored."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"<{self._kind}, not stored>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"Waypost could not store this error's {vars(self).get('_kind')}, so it has no .{name}; "
+            "catch the error inside the step, and raise or return what you need"
+        )
+
+
 def message_of(error: BaseException) -> str:
     try:
-        return str(error)[:_MESSAGE_CHARACTERS]
+        return mask_urls(str(error))[:_MESSAGE_CHARACTERS]
     except Exception:
         return ""
 
@@ -36,8 +56,8 @@ def _headline(qualname: str, message: str) -> str:
     return f"{name}: {message}" if message else name
 
 
-def to_record(error: BaseException, catalog: Catalog) -> Tree:
-    """Never fails: an argument that cannot be stored becomes its text, and such an attribute is left out."""
+def to_record(error: BaseException, catalog: Catalog, scrubber: Scrubber) -> Tree:
+    """Never fails: an argument that cannot be stored becomes its text, and such an attribute a `Dropped`."""
     cls = type(error)
     catalog.raised[class_name(cls)] = cls
     record: dict[str, Tree] = {
@@ -47,25 +67,27 @@ def to_record(error: BaseException, catalog: Catalog) -> Tree:
     }
     if isinstance(error, BaseExceptionGroup):
         record["args"] = [error.message]
-        record["members"] = [to_record(member, catalog) for member in error.exceptions]
+        record["members"] = [to_record(member, catalog, scrubber) for member in error.exceptions]
     elif models.is_validation_error(cls):
         invalid: Any = error
         problems = [{key: p[key] for key in ("type", "msg", "loc", "input")} for p in invalid.errors()]
         record["args"] = [invalid.title, [{key: _or_text(p[key], catalog) for key in p} for p in problems]]
     else:
         record["args"] = [_or_text(argument, catalog) for argument in error.args]
-    record["attributes"] = {}
+    record["attributes"], record["dropped"] = {}, {}
     for name, value in _attributes(error):
-        with contextlib.suppress(Unstorable):
+        try:
             record["attributes"][name] = to_tree(value, catalog, name)
-    return record
+        except Unstorable:
+            record["dropped"][name] = type(value).__qualname__
+    return record | {part: scrubber.tree(record[part]) for part in ("message", "args", "attributes")}
 
 
 def _or_text(value: Any, catalog: Catalog) -> Tree:
     with contextlib.suppress(Unstorable):
         return to_tree(value, catalog, "argument")
     with contextlib.suppress(Exception):
-        return str(value)[:_MESSAGE_CHARACTERS]
+        return mask_urls(str(value))[:_MESSAGE_CHARACTERS]
     return type(value).__qualname__
 
 
@@ -86,14 +108,23 @@ def from_record(record: Tree, catalog: Catalog) -> Exception:
         args = from_tree(record["args"], catalog)
         if "members" in record:
             args.append([from_record(member, catalog) for member in record["members"]])
-        error = _instantiate(_class_of(record, catalog), args)
-        for name, tree in record["attributes"].items():
-            value = from_tree(tree, catalog)
-            with contextlib.suppress(AttributeError, TypeError):
-                object.__setattr__(error, name, value)
+        attributes = {name: Dropped(kind) for name, kind in record.get("dropped", {}).items()}
+        attributes |= {name: from_tree(tree, catalog) for name, tree in record["attributes"].items()}
+        cls = _class_of(record, catalog)
+        error = _filled(_instantiate(cls, args), attributes)
+        if record["message"] and not message_of(error):  # its __str__ needs something that was dropped
+            speaking = _stand_in(class_name(cls), [cls], __str__=lambda _: record["message"])
+            error = _filled(_instantiate(speaking, args), attributes)
         return error
     except (LookupError, TypeError) as damage:
         raise Undecodable(f"its error record is damaged ({damage!r})") from None
+
+
+def _filled(error: Exception, attributes: dict[str, Any]) -> Exception:
+    for name, value in attributes.items():
+        with contextlib.suppress(AttributeError, TypeError):
+            object.__setattr__(error, name, value)
+    return error
 
 
 def _instantiate(cls: type[Exception], args: list[Any]) -> Exception:
@@ -120,7 +151,8 @@ def _class_of(record: Tree, catalog: Catalog) -> type[Exception]:
     if "<locals>" not in qualname and (record["in_app"] or module in sys.modules):
         raise Undecodable(
             f"it raised {qualname} (from {module}), and there is no such class now; "
-            f"if it was renamed, add app.register(NewName, formerly={qualname!r})"
+            f"if it was renamed, add app.register(NewName, formerly={qualname!r}), and if a library makes it on "
+            "demand, pass it to app.register() at start-up"
         )
     # The call imported or defined the class itself, so no `except` clause can name it, though one can name a base.
     return _stand_in(name, [cls for base in record["classes"][1:] if (cls := _loaded_error(base, catalog))])
@@ -142,7 +174,7 @@ def _descendants(cls: type) -> Iterator[type]:
             yield from _descendants(subclass)
 
 
-def _stand_in(name: str, bases: list[type]) -> type[Exception]:
+def _stand_in(name: str, bases: list[type], **methods: Any) -> type[Exception]:
     module, _, qualname = name.partition(":")
-    namespace = {"__module__": module, "__qualname__": qualname, "_stands_in": True}
+    namespace = {"__module__": module, "__qualname__": qualname, "_stands_in": True, **methods}
     return type(qualname.rpartition(".")[2], tuple(bases) or (Exception,), namespace)

@@ -7,26 +7,29 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from waypost import _loading
 from waypost._client import Client
-from waypost._errors import UnknownRun, UsageError
+from waypost._errors import UsageError
 from waypost._handles import definition_of
 from waypost._journal import report
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Call
-from waypost._journal.states import Kind, Reason
+from waypost._journal.records import Call, check_topic
+from waypost._journal.states import Kind, Reason, Status
 from waypost._policy.durations import Duration, seconds
 from waypost._runtime.definitions import WorkflowDefinition
 from waypost._runtime.signatures import Arguments
-from waypost._values import failures
+from waypost._values import codec, failures
 from waypost.testing._findings import CrashReport, Trial
 
-WARNING = "The crash test REALLY CALLS this workflow's steps and effects, many times. Point them at test doubles."
+WARNING = (
+    "The crash test REALLY CALLS this workflow's steps and effects, many times, and gives every approval. "
+    "Point them at test doubles."
+)
 
 _RUN = "crashtest"
 
@@ -43,12 +46,18 @@ class _Life:
     """One process: what it traced, the store as it left it, and how it ended if that was not as planned."""
 
     events: list[_Event]
-    situation: Situation | None
+    runs: list[Situation]
+    """The run under test, and then those that it started."""
     mishap: str | None
 
     @property
+    def situation(self) -> Situation | None:
+        """The run that tells most: one that is blocked, or else the first."""
+        return next((each for each in self.runs if each.run.status is Status.BLOCKED), next(iter(self.runs), None))
+
+    @property
     def calls(self) -> list[Call]:
-        return list(self.situation.calls) if self.situation else []
+        return [call for situation in self.runs for call in situation.calls]
 
     def named(self, what: str) -> list[_Event]:
         return [event for event in self.events if event.what == what]
@@ -59,12 +68,14 @@ class CrashTest:
         self,
         workflow: WorkflowDefinition,
         arguments: Arguments,
+        messages: Sequence[tuple[str, Any]],
         reset: Callable[[], object] | None,
         check: Callable[..., object] | None,
         timeout: Duration,
     ) -> None:
         self._workflow = workflow
         self._input = workflow.home.codec.store_arguments(arguments).hex()
+        self._messages = [(check_topic(topic), codec.supplied(value, topic)["v"]) for topic, value in messages]
         self._reset = reset
         self._check = check
         self._timeout_seconds = seconds(timeout, "The timeout")
@@ -160,8 +171,13 @@ class CrashTest:
         directory.mkdir(exist_ok=True)
         store, trace, log = directory / "state.db", directory / "trace", directory / "log"
         trace.write_bytes(b"")
-        plan = {"target": self._workflow.location, "run": _RUN, "input": self._input, "kill_at": kill_at}
-        plan |= {"store": str(store), "trace": str(trace)}
+        plan: dict[str, Any] = {
+            "target": self._workflow.location,
+            "run": _RUN,
+            "input": self._input,
+            "kill_at": kill_at,
+        }
+        plan |= {"store": str(store), "trace": str(trace), "messages": self._messages}
         command = [sys.executable, "-P", "-m", "waypost.testing._subject"]
         try:
             with log.open("wb") as output:
@@ -172,17 +188,14 @@ class CrashTest:
         except subprocess.TimeoutExpired:
             mishap = f"its process took more than {self._timeout_seconds:g} seconds"
         events = [_Event(*json.loads(line)) for line in trace.read_bytes().splitlines()]
-        return _Life(events, _situation(store), None if any(event.fatal for event in events) else mishap)
+        return _Life(events, _runs(store), None if any(event.fatal for event in events) else mishap)
 
 
-def _situation(store: Path) -> Situation | None:
+def _runs(store: Path) -> list[Situation]:
     if not store.exists():
-        return None
+        return []
     with Client(store) as client:
-        try:
-            return client.explain(_RUN)._situation
-        except UnknownRun:
-            return None
+        return [client.explain(run.run)._situation for run in reversed(client.list()) if run.parent is None]
 
 
 def _call(hook: Callable[..., object] | None, *args: object) -> object:
@@ -194,6 +207,7 @@ def crashtest(
     workflow: Callable[..., Any] | str,
     input: Mapping[str, Any] | None = None,
     *,
+    messages: Sequence[tuple[str, Any]] = (),
     reset: Callable[[], object] | None = None,
     check: Callable[..., object] | None = None,
     timeout: Duration = 120,
@@ -203,6 +217,7 @@ def crashtest(
     It runs in real subprocesses on a scratch store, and really calls its effects. `workflow` is one that a file
     defines at its top level, or "FILE:WORKFLOW"; `input` has its arguments by name. `reset()` is called before each
     trial, and `check()` or `check(trial)` after it, both in this process. A check fails by raising or returning False.
+    `messages` are the topics and values to send it. Approvals are given, timers skipped, and emitted runs driven too.
     """
     if isinstance(workflow, str):
         definition = _loading.target(workflow, None).workflow
@@ -211,7 +226,7 @@ def crashtest(
     else:
         raise UsageError(f'crashtest takes a workflow or "FILE:WORKFLOW", not {workflow!r}.')
     args, kwargs = definition.signature.unbind(dict(input or {}))
-    test = CrashTest(definition, definition.signature.bind(args, kwargs), reset, check, timeout)
+    test = CrashTest(definition, definition.signature.bind(args, kwargs), messages, reset, check, timeout)
     print(WARNING, file=sys.stderr)
     return test.run(lambda **_: None)
 
@@ -220,13 +235,14 @@ def assert_survives_crashes(
     workflow: Callable[..., Any] | str,
     input: Mapping[str, Any] | None = None,
     *,
+    messages: Sequence[tuple[str, Any]] = (),
     reset: Callable[[], object] | None = None,
     check: Callable[..., object] | None = None,
     timeout: Duration = 120,
 ) -> CrashReport:
     """Like `crashtest`, but raises AssertionError with the report unless it is clean."""
     __tracebackhide__ = True
-    found = crashtest(workflow, input, reset=reset, check=check, timeout=timeout)
+    found = crashtest(workflow, input, messages=messages, reset=reset, check=check, timeout=timeout)
     if not found.ok:
         raise AssertionError(f"{found.workflow} does not survive every crash:\n{found}")
     return found

@@ -1,15 +1,23 @@
 """The process that a crash test kills. It reads its plan from stdin, and traces what it does to a file."""
 
+import asyncio
+import contextlib
 import json
 import os
 import signal
 import sys
 import threading
 import time
+from typing import Any
 
 from waypost import _loading
+from waypost._client import Client
 from waypost._errors import RunStopped, WaypostError
+from waypost._runtime.drivers import BLOCKING
 from waypost._runtime.environment import Environment
+from waypost._runtime.running import Runner
+from waypost._runtime.worker import Worker
+from waypost._values import codec
 
 
 class Doomed(Environment):
@@ -36,6 +44,26 @@ class Doomed(Environment):
                 os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
+def _play(target: _loading.Target, plan: dict[str, Any]) -> None:
+    """Drives the run and all that it starts, in the role of the people and systems that they wait for too."""
+    home, client = target.home, Client(target.home.app)
+    arguments = home.codec.load_arguments(bytes.fromhex(plan["input"]), {}, {})[0]
+    if plan["messages"]:
+        BLOCKING.run(Runner(BLOCKING, target.workflow, plan["run"], arguments).start())
+        for index, (topic, text) in enumerate(plan["messages"]):
+            client.send(plan["run"], topic, codec.Text(text), id=str(index))
+    if not any(run.run == plan["run"] and run.status == "failed" for run in client.list()):  # that would be a retry
+        with contextlib.suppress(RunStopped):
+            target.run(plan["run"], arguments)
+    while True:
+        asyncio.run(Worker([home], 1).work(drain=True))
+        requests = [(run.run, call["call"]) for run in client.list() for call in run.approvals]
+        if not requests:
+            return
+        for run_id, call in requests:
+            client.approve(run_id, call, by="crashtest")
+
+
 def main() -> None:
     plan = json.load(sys.stdin)
     sys.path[:] = plan["path"]
@@ -43,9 +71,7 @@ def main() -> None:
         target = _loading.target(plan["target"], plan["store"])
         target.home.close()
         target.home.environment = Doomed(plan["trace"], plan["kill_at"])
-        target.run(plan["run"], target.home.codec.load_arguments(bytes.fromhex(plan["input"])))
-    except RunStopped:
-        pass
+        _play(target, plan)
     except WaypostError as error:
         sys.exit(str(error))
 

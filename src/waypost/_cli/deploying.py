@@ -1,0 +1,49 @@
+"""The commands for a deploy."""
+
+import textwrap
+
+import typer
+
+from waypost import _loading
+from waypost._cli import terminal
+from waypost._cli.terminal import AsJson, By, File, RunId, StoreOption, say
+from waypost._client import Client
+from waypost._journal.report import text
+
+
+def check(file: File, store: StoreOption = None, as_json: AsJson = False) -> None:
+    """Replay every unfinished run against the code in FILE, with no call executed and nothing written.
+
+    Exits 1 if any would diverge, fail, no longer decode or lack its version.
+    """
+    stdout = terminal.reserve_stdout()
+    findings = []
+    for app in _loading.apps(file, store):
+        with Client(_loading.store_of(app)) as client:
+            findings += client.check(app)
+    broken = sum(not finding.ok for finding in findings)
+    with stdout:
+        if as_json:
+            terminal.print_json([finding.to_json() for finding in findings], stdout)
+        for finding in () if as_json else findings:
+            if finding.verdict != "ok":
+                lines = [
+                    f"{finding.run} ({finding.workflow}): {finding.verdict}",
+                    *textwrap.indent(finding.why, "  ").split("\n"),
+                ]
+                print(text(lines), file=stdout)
+    say(f"Unfinished runs: {len(findings)}. This code would strand {broken or 'none'} of them.")
+    raise typer.Exit(terminal.FAILED if broken else 0)
+
+
+def upgrade(file: File, run_id: RunId, by: By = None, store: StoreOption = None, as_json: AsJson = False) -> None:
+    """Move a run to the bundle and the newest version in FILE, if it replays against them."""
+    stdout = terminal.reserve_stdout()
+    apps = _loading.apps(file, store)
+    with Client(_loading.store_of(apps[0])) as client:
+        name = client.explain(run_id).to_json()["app"]
+        finding = client.upgrade(next((app for app in apps if app.name == name), apps[0]), run_id, by=by)
+    with stdout:
+        if as_json:
+            terminal.print_json(finding.to_json(), stdout)
+    say(f"Run {run_id} is upgraded." + (f" Its replay could not be verified. {finding.why}" if finding.why else ""))

@@ -1,0 +1,65 @@
+"""Checking unfinished runs against new code, and moving a run to it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from waypost._errors import UsageError
+from waypost._journal.records import Event, Run
+from waypost._journal.states import FINAL, Reason, Status
+from waypost._runtime import rehearsal, worker
+from waypost._runtime.definitions import Home, newest_workflows, stored_bundle
+from waypost._runtime.rehearsal import Finding
+from waypost._steering.resolving import take_from_owner
+from waypost._store import copying, history, runs, situations
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+_UNFINISHED = (Status.QUEUED, Status.RUNNING, Status.WAITING, Status.BLOCKED)
+_AT_ONCE = 16  # a replay that diverges spends seconds in waiting
+
+
+def check(store: Store, home: Home) -> list[Finding]:
+    workflows = worker.drivable(home)
+
+    def rehearse(run_id: str) -> Finding:
+        run, rows = store.read(lambda tx: _copy(tx, store, run_id))
+        return rehearsal.rehearse(home, workflows.get((run.workflow, run.version)), run, rows)
+
+    unfinished = store.read(lambda tx: [run for status in _UNFINISHED for run in runs.newest(tx, status, None)])
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(rehearse, sorted(run.id for run in unfinished if run.app == home.name)))
+
+
+def _copy(tx: Transaction, store: Store, run_id: str) -> tuple[Run, copying.Rows]:
+    return situations.require(tx, store, run_id), copying.read(tx, run_id)
+
+
+def upgrade(store: Store, home: Home, run_id: str, by: str) -> Finding:
+    run, rows = store.read(lambda tx: _copy(tx, store, run_id))
+    workflow = next((found for found in newest_workflows(home) if found.name == run.workflow), None)
+    if run.app != home.name or workflow is None:
+        raise UsageError(f"Run {run_id} is of {run.workflow} in the app {run.app}, which this code does not declare.")
+    if run.status in FINAL:
+        raise UsageError(f"Run {run_id} has ended, so there is nothing to upgrade.")
+    bundle = stored_bundle(home)
+    with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
+        finding = pool.submit(rehearsal.rehearse, home, workflow, run, rows, bundle).result()
+    if not finding.ok:
+        raise UsageError(f"Run {run_id} was not upgraded ({finding.verdict}). {finding.why}")
+
+    def move(tx: Transaction) -> None:
+        situation = situations.load(tx, store, run_id)
+        if situation.live or situation.run.epoch != run.epoch:
+            raise UsageError(f"Run {run_id} is being driven; stop it, or use `waypost pause`, before you upgrade it.")
+        old, new = (home.codec.load(blob) for blob in (runs.bundle_of(tx, run_id), bundle))
+        changed = ", ".join(key for key in old | new if key not in old or key not in new or old[key] != new[key])
+        reason = (
+            f"version {run.version or '(none)'} to {workflow.version or '(none)'}; bundle changes: {changed or 'none'}"
+        )
+        take_from_owner(tx, situation)
+        runs.pin(tx, run_id, workflow.version, workflow.source_digest, bundle)
+        history.add(tx, run_id, Event("upgrade", by, tx.now, reason))
+        if run.reason in (Reason.VERSION_MISSING, Reason.DIVERGED):
+            runs.set_status(tx, run_id, Status.QUEUED)
+
+    store.write(move)
+    return finding

@@ -1,0 +1,102 @@
+"""What an App holds: its declarations, and its store."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from waypost import _handles
+from waypost._errors import UsageError
+from waypost._policy.durations import seconds
+from waypost._protocols import check_options
+from waypost._runtime.definitions import Definition
+from waypost._runtime.engine import Engine
+from waypost._runtime.environment import Environment
+from waypost._store import urls
+from waypost._store.store import Store
+from waypost._values.codec import Codec
+
+D = TypeVar("D", bound=Definition)
+
+_DEFAULT_LEASE_SECONDS = 15.0
+
+
+class Home:
+    """The store is opened on first use, so importing an app touches nothing."""
+
+    def __init__(
+        self,
+        name: str,
+        address: urls.Address | None,
+        bundle: Mapping[str, Any],
+        lease_seconds: float | None,
+        patience_seconds: float,
+    ) -> None:
+        self.app: Any = None
+        """The App that this is the inside of."""
+        self.name = name
+        self.address = address
+        self.bundle = bundle
+        self.patience_seconds = patience_seconds
+        self.codec = Codec()
+        self.environment = Environment()
+        self.definitions: dict[tuple[str, str, str], Definition] = {}
+        self._lease_seconds = lease_seconds
+        self._engine: Engine | None = None
+        self._lock = threading.Lock()
+
+    def engine(self) -> Engine:
+        engine = self._engine
+        if engine is not None and engine.pid == os.getpid():
+            return engine
+        with self._lock:
+            if self._engine is engine:
+                lease_seconds = self._lease_seconds or _lease_from_environment()
+                store = Store(self.address or urls.parse(None), self.environment.now, create=True)
+                if store.created and store.address.path:
+                    logging.getLogger("waypost").info("Created the store %s.", store.address)
+                self._engine = Engine(store, self.environment, lease_seconds, self.patience_seconds)
+        return self.engine()
+
+    def close(self) -> None:
+        with self._lock:
+            engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+    def move(self, address: urls.Address) -> None:
+        self.close()
+        self.address = address
+
+    def declare(self, kind: type[D], function: Any, options: Mapping[str, Any], known: type) -> D:
+        check_options(f"@app.{kind.kind}", options, known)
+        if inner := _handles.definition_of(function):
+            raise UsageError(f"{inner.name} is already declared as a {inner.kind}; a function can be only one thing.")
+        definition = kind(self, function, **options)
+        key = kind.kind, definition.name, definition.version
+        earlier = self.definitions.get(key)
+        # The same definition may come again: a cell of a notebook, or a closure made on each call.
+        if earlier and _origin(earlier.function) != _origin(function):
+            raise UsageError(
+                f"The app {self.name} already has a {kind.kind} named {definition.name}, from "
+                f"{_origin(earlier.function)}; records go by name, so give one of them name=."
+            )
+        versions = [other for at, other in self.definitions.items() if at[:2] == key[:2] and at != key]
+        if any(other.is_async != definition.is_async for other in versions):
+            raise UsageError(f"The versions of {definition.name} must all be `def` or all be `async def`.")
+        self.definitions[key] = definition
+        return definition
+
+
+def _origin(function: Callable[..., Any]) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
+def _lease_from_environment() -> float:
+    text = os.environ.get("WAYPOST_LEASE")
+    try:
+        amount = float(text) if text else _DEFAULT_LEASE_SECONDS
+    except ValueError:
+        raise UsageError(f"$WAYPOST_LEASE is a number of seconds, not {text!r}.") from None
+    return seconds(amount, "$WAYPOST_LEASE")

@@ -1,0 +1,58 @@
+"""What a rewind sets aside, and what it cannot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from waypost._journal.records import Call
+from waypost._journal.states import UNSETTLED, Kind, State
+
+MAX_AUTOMATIC = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    before: int
+    """The call asked for, or an earlier effect that would else be parted from its undo."""
+    set_aside: list[Call]
+    standing: list[Call]
+    """What was done to the world from there on, and what earlier rewinds left unclaimed."""
+    reopened: list[Call]
+    """Children and races that lose calls, or must stay for the sake of an effect inside them."""
+    unsettled_undos: list[Call]
+
+    @property
+    def messages(self) -> list[Call]:
+        return [call for call in self.set_aside if call.kind is Kind.MESSAGE and call.state is State.DONE]
+
+    @property
+    def irreversible(self) -> list[Call]:
+        return [call for call in self.standing if not call.ledger.has_undo]
+
+
+def plan(calls: Sequence[Call], before: int) -> Plan:
+    undos = [call for call in calls if call.kind is Kind.UNDO]
+    for undo in reversed(undos):
+        if undo.state is State.DONE and undo.number >= before:
+            before = min(before, undo.ledger.undoes or before)
+
+    def in_tail(call: Call) -> bool:
+        return call.number >= before or bool(call.entry and (call.entry.adrift or call.entry.rejoined >= before))
+
+    tail = {call.number: call for call in calls if in_tail(call)}
+    tail |= {undo.number: undo for undo in undos if undo.ledger.undoes in tail}
+    standing = [call for call in tail.values() if call.is_own_act]
+    standing_scopes, tail_scopes = {call.scope for call in standing}, {call.scope for call in tail.values()}
+
+    def reopens(call: Call) -> bool:
+        scopes = standing_scopes if call.number in tail else tail_scopes
+        return call.kind in (Kind.CHILD, Kind.RACE) and any(scope.startswith(call.inner_scope) for scope in scopes)
+
+    reopened = [call for call in calls if reopens(call)]
+    staying = {call.number for call in standing + reopened}
+    return Plan(
+        before=before,
+        set_aside=[call for number, call in sorted(tail.items()) if number not in staying],
+        standing=standing,
+        reopened=reopened,
+        unsettled_undos=[undo for undo in undos if undo.number in tail and undo.state in UNSETTLED],
+    )

@@ -1,0 +1,132 @@
+"""What an effect declares: its options, its hooks and its undo."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from waypost._errors import Rejected, UsageError
+from waypost._policy.durations import Duration, seconds
+from waypost._runtime.definitions import Definition, Home, WorkflowDefinition
+from waypost._runtime.keys import BusinessKey
+from waypost._runtime.outcomes import NeverRan
+from waypost._runtime.signatures import Arguments, Hook
+from waypost._values import schemas
+
+_DAY_SECONDS = 86_400.0
+
+
+class Sendable(Definition):
+    """What an effect and an undo have in common: how they are sent, and how their doubts are settled."""
+
+    guard: Hook | None = None
+    lookup: Hook | None = None
+
+    def __init__(
+        self,
+        home: Home,
+        function: Callable[..., Any],
+        *,
+        timeout: Duration | None = None,
+        idempotent: bool | Duration = False,
+        arrives_within: Duration = 30,
+        rejected_on: Collection[type[Exception]] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(home, function, **options)
+        self.timeout_seconds = None if timeout is None else seconds(timeout, f"timeout= of {self.name}")
+        self.arrives_within_seconds = seconds(arrives_within, f"arrives_within= of {self.name}", zero=True)
+        self.idempotent_seconds = (
+            _DAY_SECONDS * idempotent
+            if isinstance(idempotent, bool)
+            else seconds(idempotent, f"idempotent= of {self.name}")
+        )
+        if not isinstance(rejected_on, Collection) or not all(
+            isinstance(cls, type) and issubclass(cls, Exception) for cls in rejected_on
+        ):
+            raise UsageError(f"rejected_on= of {self.name} is a list of exception classes, not {rejected_on!r}.")
+        self.rejections: tuple[type[Exception], ...] = (Rejected, NeverRan, *rejected_on)
+
+    def body(self, arguments: Arguments) -> Any:
+        args, kwargs = self.signature.unbind(arguments)
+        return self.function(*args, **kwargs)
+
+    def set_lookup(self, function: Callable[..., Any]) -> None:
+        self.lookup = self._hook(self.lookup, function, "lookup")
+        self.home.codec.catalog.watch(function)
+
+    def _hook(self, earlier: Hook | None, function: Callable[..., Any], role: str) -> Hook:
+        self._refuse_second(earlier and earlier.function, function, role)
+        return Hook(function, self.signature, f"The {role}", may_be_async=True)
+
+    def _refuse_second(self, earlier: object, function: object, role: str) -> None:
+        codes = [getattr(hook, "__code__", None) for hook in (earlier, function)]
+        # Running a notebook's cell again declares the same hook anew, but from another "file".
+        if codes[0] and codes[1] and codes[0] != codes[1] and codes[0].co_filename == codes[1].co_filename:
+            raise UsageError(f"{self.name} already has its {role}, and a second would replace it; make them one.")
+
+
+class UndoDefinition(Sendable):
+    kind = "undo"
+
+    def __init__(self, effect: "EffectDefinition", function: Callable[..., Any], **options: Any) -> None:
+        super().__init__(effect.home, function, **{"name": f"{effect.name[:251]}.undo", **options})
+        if "result" in effect.signature.names:
+            raise UsageError(f"The undo of {effect.name} gets its result as `result`, so no argument may be named so.")
+        if unrecorded := effect.unrecorded.intersection(self.signature.names):
+            raise UsageError(f"The undo of {effect.name} may run days later, without the unrecorded {min(unrecorded)}.")
+        self.signature = effect.signature.for_undo(effect.name, effect.unrecorded)
+        self.hook = Hook(function, self.signature, "The undo", may_be_async=True)
+
+    def body(self, arguments: Arguments) -> Any:
+        return self.hook(arguments)
+
+    def wants(self, name: str) -> bool:
+        return any(name in hook.wants or hook.wants_all for hook in (self.hook, self.lookup) if hook)
+
+
+class EffectDefinition(Sendable):
+    kind = "effect"
+
+    def __init__(
+        self,
+        home: Home,
+        function: Callable[..., Any],
+        *,
+        once_per: str | Callable[..., Any] | None = None,
+        needs_approval: bool | Callable[..., Any] = False,
+        approval_expires: Duration | None = None,
+        standalone: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(home, function, **options)
+        self.business_key = None if once_per is None else BusinessKey(self, once_per)
+        self._needs_approval = (
+            needs_approval
+            if isinstance(needs_approval, bool)
+            else Hook(needs_approval, self.signature, "needs_approval=")
+        )
+        if approval_expires is not None and not needs_approval:
+            raise UsageError(f"{self.name} has approval_expires=, but no needs_approval=.")
+        self.approval_seconds = None if approval_expires is None else seconds(approval_expires, "approval_expires=")
+        self.standalone = standalone
+        self.alone: WorkflowDefinition | None = None
+        """The workflow of the one-call runs that a standalone effect makes."""
+        self.undo: UndoDefinition | None = None
+
+    def needs_approval(self, arguments: Arguments) -> bool:
+        needed = self._needs_approval if isinstance(self._needs_approval, bool) else self._needs_approval(arguments)
+        if needed is None:  # a forgotten `return` must not wave payments through
+            raise UsageError(f"needs_approval= of {self.name} returned None, and must say True or False.")
+        return bool(needed)
+
+    @functools.cached_property
+    def schemas(self) -> dict[str, Any]:
+        names = [name for name in self.signature.names if name not in self.unrecorded and name != self.signature.spread]
+        return {name: schemas.of(self.annotations.get(name, Any)) for name in names}
+
+    def set_guard(self, function: Callable[..., Any]) -> None:
+        self.guard = self._hook(self.guard, function, "guard")
+
+    def set_undo(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._refuse_second(self.undo and self.undo.function, function, "undo")
+        self.undo = UndoDefinition(self, function, **options)

@@ -1,0 +1,58 @@
+"""`step.unchanged`: reads again, and compares with what the run had seen."""
+
+import functools
+from typing import Any
+
+from waypost._errors import Stale, Undecodable
+from waypost._journal.records import Call
+from waypost._runtime import context, steps
+from waypost._runtime.context import Branch, Inside
+from waypost._runtime.definitions import StepDefinition
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.outcomes import Outcome
+from waypost._store import calls
+from waypost._values.codec import Fingerprint
+
+
+async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    here = context.place.get()
+    if here is None:
+        raise context.outside_any_run(step)
+    if isinstance(here, Branch):  # in a workflow's own code the verdict has to replay, so it is a step
+        compare = functools.partial(unchanged, step, driver, args, kwargs)
+
+        async def awaited() -> None:
+            (await compare()).unwrap()
+
+        body = awaited if driver is ASYNC else lambda: BLOCKING.run(awaited())
+        return await steps.record(step, f"{step.name}.unchanged", driver, here, step.signature.bind(args, kwargs), body)
+
+    fingerprint = step.fingerprint(step.signature.bind(args, kwargs))
+    shown = f"{step.name}({', '.join(f'{name}={text}' for name, (_, text) in fingerprint.arguments.items())})"
+    read = _last_seen(here, step, fingerprint)
+    if read is None:
+        return Outcome(error=Stale(f"the run has not read {shown}, so there is nothing to compare with"))
+    fresh = await driver.invoke(functools.partial(step.function, *args, **kwargs), step.timeout_seconds)
+    if fresh.error:
+        return fresh
+    codec = step.home.codec
+    try:
+        differences = codec.differences(codec.load(read.outcome or b""), fresh.value)
+    except Undecodable as error:
+        differences = [f"what was read then cannot be read now: {error}"]
+    if not differences:
+        return Outcome()
+    message = f"{shown} has changed since call {read.number}: {'; '.join(differences)}"
+    return Outcome(error=Stale(message, differences, read.number))
+
+
+def _last_seen(here: Inside, step: StepDefinition, fingerprint: Fingerprint) -> Call | None:
+    execution, lease = here.execution, here.lease
+    before = here.effect.ledger.seen_before if here.effect else lease.last_number + 1
+    while True:
+        look = functools.partial(calls.last_read, run_id=lease.run_id, name=step.name, digest=fingerprint.digest)
+        read = execution.read(functools.partial(look, before=before))
+        # A read that this replay has not made, as in the handler of an error since retried, informed nothing.
+        if read is None or lease is not execution.lease or read.number not in execution.replay.unclaimed:
+            return read
+        before = read.number

@@ -1,0 +1,159 @@
+"""`waypost.saga()`: undoes the effects made inside it, newest first, when an exception leaves it."""
+
+import asyncio
+import functools
+from types import TracebackType
+
+from waypost._errors import Stale, UsageError
+from waypost._journal.records import Call, Entry
+from waypost._journal.replay import Request
+from waypost._journal.states import Kind
+from waypost._runtime import claims, context, undoing
+from waypost._runtime.context import Branch, Members
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, holds_up_a_loop
+from waypost._runtime.execution import TICK_SECONDS
+from waypost._store import calls
+from waypost._store.transaction import Transaction
+
+
+def stales_in(error: BaseException | None) -> list[Stale]:
+    """Empty unless the error is a Stale, or a group of nothing else."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error] if isinstance(error, Stale) else []
+    members = [stales_in(member) for member in error.exceptions]
+    return [stale for member in members for stale in member] if all(members) else []
+
+
+class _Open(Members):
+    def __init__(self, branch: Branch) -> None:
+        # A saga has no record of its own. It is known as a call would be, by where it comes.
+        place = Request(Kind.VALUE, "saga", "", branch.scope, branch.after)
+        with branch.execution.lock:
+            count = branch.execution.replay.count(place)
+        super().__init__(branch.execution, f"{branch.scope}{branch.after}.{count}")
+        self.execution = branch.execution
+        self.outer = branch.regions
+        self.outermost = not branch.sagas
+        self.stale = False
+        self._undoing = self._undone = False
+
+    async def end(self, driver: Driver, error: BaseException | None) -> None:
+        execution = self.execution
+        if execution.sealed or execution.interrupted():
+            return
+        if error is None:
+            await self._end_well(driver)
+        elif isinstance(error, Exception | asyncio.CancelledError):
+            with execution.lock:
+                self.shut, self.stale = True, bool(stales_in(error))
+            # A Stale that nobody catches undoes nothing. And a plain `with` in a task cannot await an undo.
+            if self.stale or (holds_up_a_loop(driver) and (self.sending.count or self._has_async_undo())):
+                execution.overdue.append(self)
+            else:
+                await self.undo(driver)
+        elif not isinstance(error, GeneratorExit):
+            execution.stop(error)
+
+    async def _end_well(self, driver: Driver) -> None:
+        """From here on, cancelling the run leaves these effects alone."""
+        execution = self.execution
+        members = [call for call in self.calls.copy().values() if call.in_open_saga]
+        if not (self.outermost and members):
+            return
+        await execution.heed(driver)
+        close = functools.partial(_close, execution.lease.last_number)
+
+        def close_all(tx: Transaction) -> None:
+            for call in members:
+                calls.amend(tx, execution.run_id, call.number, close)
+
+        with execution.in_flight:
+            await execution.write(driver, close_all, "the end of a saga")
+
+    def _has_async_undo(self) -> bool:
+        effects = [self.execution.effect_of(call) for call in self.calls.values()]
+        return any(effect and effect.undo and effect.undo.is_async for effect in effects)
+
+    async def undo(self, driver: Driver) -> None:
+        execution, driver = self.execution, driver.firm()
+        with execution.lock:
+            first, self._undoing = not self._undoing, True
+        if first:
+            await self._undo_members(driver)
+            self._undone = True
+            if self in execution.overdue:
+                execution.overdue.remove(self)
+        while not self._undone and not holds_up_a_loop(driver):
+            execution.check()
+            await driver.wait(execution.changed, execution.changed.version, TICK_SECONDS)
+
+    async def _undo_members(self, driver: Driver) -> None:
+        execution, handled = self.execution, set()
+        if not holds_up_a_loop(driver):
+            await execution.land(driver, self.sending)
+        self._adopt()
+        execution.unsaved.append(self._withdraw)
+        # A branch that outlived the error may claim another member while an undo waits its turn.
+        while left := [call for number, call in self.calls.copy().items() if number not in handled]:
+            for call in sorted(left, key=_age, reverse=True):
+                handled.add(call.number)
+                await undoing.undo(driver, execution, call.number)
+
+    def _withdraw(self, tx: Transaction) -> None:
+        calls.withdraw_requests(tx, self.execution.run_id, lambda call: self.id in call.ledger.sagas)
+
+    def _adopt(self) -> None:
+        """Claims the members that this replay has not come to, as the error cancelled their branches sooner."""
+        with self.execution.lock:
+            replay = self.execution.replay
+            for call in replay.unclaimed_effects():
+                if self.id in call.ledger.sagas:
+                    self.calls[call.number] = call
+                    replay.claim_number(call.number)
+            for call in replay.unclaimed_effects():
+                if call.ledger.undoes in self.calls:
+                    replay.claim_number(call.number)
+
+
+def _close(last_number: int, entry: Entry) -> None:
+    entry.saga_ended = last_number
+
+
+def _age(call: Call) -> float:
+    return call.position or float("inf")
+
+
+class Saga:
+    """Works with `with` and with `async with`."""
+
+    def __init__(self) -> None:
+        self._open: _Open | None = None
+
+    def __enter__(self) -> None:
+        if self._open:
+            raise UsageError("A saga can be entered once; call waypost.saga() again.")
+        branch = context.in_workflow("waypost.saga()")
+        self._open = _Open(branch)
+        context.place.set(branch._replace(regions=(*branch.regions, self._open)))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        BLOCKING.run(self._leave(BLOCKING, error))
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._leave(ASYNC, error)
+
+    async def _leave(self, driver: Driver, error: BaseException | None) -> None:
+        here = context.place.get()
+        if self._open and isinstance(here, Branch):
+            context.place.set(here._replace(regions=self._open.outer))
+            if not stales_in(error) and not holds_up_a_loop(driver) and not here.execution.sealed:
+                await claims.catch_up(driver, here.execution)
+            await self._open.end(driver, error)
+
+
+def saga() -> Saga:
+    """Undoes the effects made inside it, newest first, if an exception leaves it or the run is cancelled."""
+    return Saga()

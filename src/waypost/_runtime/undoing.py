@@ -1,0 +1,115 @@
+"""Undoes one effect. An undo is an effect too, with its own intent, key and doubt."""
+
+import functools
+from typing import Any
+
+from waypost._errors import Rejected, Undecodable, Unstorable
+from waypost._journal.records import Attempt, Call, Entry
+from waypost._journal.states import Kind, Reason, State
+from waypost._runtime import claims, parking, settling
+from waypost._runtime.delivery import Delivery
+from waypost._runtime.drivers import Driver
+from waypost._runtime.effect_definitions import EffectDefinition
+from waypost._runtime.execution import Execution
+from waypost._store import calls
+from waypost._store.transaction import Transaction
+
+
+async def settle_unclaimed(driver: Driver, execution: Execution, call: Call) -> None:
+    """Settles a doubt that no call in the workflow is waiting on."""
+    if call.state is not State.IN_DOUBT:
+        return
+    is_undo = call.kind is Kind.UNDO
+    target = execution.read(lambda tx: calls.get(tx, execution.run_id, call.ledger.undoes or 0)) if is_undo else call
+    effect = execution.effect_of(target) if target else None
+    sendable = effect.undo if effect and is_undo else effect
+    if sendable is None:
+        await settling.block_in_doubt(driver, execution, call, "the code that is loaded does not declare it")
+    with execution.unfinished:
+        await settling.settle(Delivery(driver, execution, sendable, call, {}, execution.lease, wanted=is_undo))
+
+
+async def undo(driver: Driver, execution: Execution, number: int) -> None:
+    """Returns once the effect does not stand, or has been left to. `driver` is a firm one."""
+
+    def read(number: int | None) -> Call | None:
+        return execution.read(lambda tx: calls.get(tx, execution.run_id, number or 0))
+
+    if target := read(number):
+        await settle_unclaimed(driver, execution, target)
+    if target is None or not (target.is_own_act or target.state is State.UNDONE):
+        return
+    call, effect = read(target.ledger.undo), execution.effect_of(target) if target.kind is Kind.EFFECT else None
+    if call:
+        with execution.lock:
+            execution.replay.claim_number(call.number)
+    elif not target.ledger.has_undo and not (effect and effect.undo):
+        execution.unsaved.append(lambda tx: calls.amend(tx, execution.run_id, number, _keep))
+        return
+    if call is None or (call.state is State.NOT_SENT and not call.ledger.abandoned):
+        call = await _send(driver, execution, effect, target, call)
+    await settle_unclaimed(driver, execution, call)
+    if call.state is not State.DONE and not call.ledger.abandoned:
+        why = f"{target.name} (call {number}) still stands, as its undo (call {call.number}) failed"
+        await execution.block(driver, Reason.UNDO_FAILED, {"why": why, "calls": [call.number]})
+
+
+def _keep(entry: Entry) -> None:
+    entry.kept = True
+
+
+async def _send(
+    driver: Driver, execution: Execution, effect: EffectDefinition | None, target: Call, unsent: Call | None
+) -> Call:
+    """`unsent` is the record of an undo that could not be sent before. It is kept if that is still so."""
+    await claims.account_for_effects(driver, execution, f"came to undo {target.name}")
+    if execution.environment.rehearsing:
+        await parking.end_of_record(driver, execution, f"the undo of {target.name}")
+    args, obstacle = _arguments(effect, target)
+    definition = effect.undo if effect else None
+    name = definition.name if definition else f"{target.name}.undo"
+
+    def intend(tx: Transaction) -> Call:
+        lease, problem = execution.lease, obstacle
+        takers = [] if target.ledger.undo_although_taken else calls.takers(tx, lease.run_id, target.number)
+        if takers:
+            problem = f"run {', '.join(takers[:5])} took the result of {target.name} through once_per"
+        if problem and unsent:
+            return unsent
+        entry = Entry(execution.environment.token(), target.ledger.app, undoes=target.number)
+        call = Call(lease.next_number(), Kind.UNDO, name, "", target.scope, target.number, None, State.SENDING, tx.now)
+        call.args, call.entry = args, entry
+        if problem or definition is None:
+            call.state, call.outcome = State.NOT_SENT, execution.workflow.home.codec.store_error(Rejected(problem))
+        else:
+            entry.idempotent_seconds, entry.has_lookup = definition.idempotent_seconds, definition.lookup is not None
+            entry.attempts = [Attempt(tx.now, lease.engine.owner)]
+        calls.insert(tx, lease.run_id, call)
+        calls.amend(tx, lease.run_id, target.number, functools.partial(_point_to, call))
+        return call
+
+    with execution.unfinished, execution.in_flight:
+        call = await execution.write(driver, intend, f"the intent of {name}")
+        if definition and call.state is State.SENDING:
+            delivery = Delivery(driver, execution, definition, call, {}, execution.lease)
+            await settling.attempt(delivery, delivery.send())
+    return call
+
+
+def _point_to(undo: Call, entry: Entry) -> None:
+    entry.undo = undo.number
+
+
+def _arguments(effect: EffectDefinition | None, target: Call) -> tuple[bytes | None, str | None]:
+    """The stored arguments for the undo of `target`, or what stands in the way."""
+    if effect is None or effect.undo is None:
+        return None, f"the code that is loaded has no undo for {target.name}"
+    try:
+        arguments = effect.restore_arguments(target.args or b"", {})[0]
+        if effect.undo.wants("result"):
+            if target.outcome is None:
+                return None, f"the undo needs the result of {target.name}, which could not be stored"
+            arguments["result"] = effect.home.codec.load(target.outcome, effect.annotations.get("return", Any))
+        return effect.undo.store_arguments(arguments), None
+    except (Undecodable, Unstorable) as error:
+        return None, f"what the undo needs cannot be read: {error}"

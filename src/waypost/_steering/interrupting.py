@@ -1,0 +1,64 @@
+"""Pausing, resuming and cancelling. A live run sees these at its next call."""
+
+from waypost._errors import UsageError
+from waypost._journal.explanation import Situation
+from waypost._journal.records import Event
+from waypost._journal.states import FINAL, Interrupt, Reason, State, Status
+from waypost._steering.resolving import take_from_owner
+from waypost._store import calls, history, runs, situations
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+
+def _ask(tx: Transaction, situation: Situation, interrupt: Interrupt | None, event: Event) -> None:
+    runs.hold(tx, situation.root_id, situation.run.epoch)
+    runs.set_interrupt(tx, situation.root_id, interrupt)
+    history.add(tx, situation.root_id, event)
+
+
+def _load(tx: Transaction, store: Store, run_id: str) -> Situation:
+    return situations.load(tx, store, situations.require(tx, store, run_id).id)
+
+
+def pause(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
+    situation = _load(tx, store, run_id)
+    run = situation.run
+    if run.status in FINAL or run.status is Status.FAILED or run.interrupt is Interrupt.CANCEL:
+        raise UsageError(f"Run {run_id} has ended or is being cancelled, so there is nothing to pause.")
+    if run.interrupt is None:
+        _ask(tx, situation, Interrupt.PAUSE, event)
+        runs.nudge(tx, run)
+        if not situation.live and run.status is not Status.BLOCKED:
+            situations.set_paused(tx, run_id)
+
+
+def resume(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
+    situation = _load(tx, store, run_id)
+    if situation.run.interrupt is not Interrupt.PAUSE or situation.run.status in FINAL:
+        raise UsageError(f"Run {run_id} is not paused; `waypost explain` says how to drive it on.")
+    _ask(tx, situation, None, event)
+    if situation.run.reason is Reason.PAUSED:
+        runs.set_status(tx, run_id, Status.QUEUED)
+
+
+def cancel(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
+    situation = _load(tx, store, run_id)
+    run = situation.run
+    if run.status is Status.COMPLETED:
+        raise UsageError(
+            f"Run {run_id} has completed, so there is nothing to cancel; `waypost rewind --undo` undoes it."
+        )
+    if run.interrupt is Interrupt.CANCEL:
+        return
+    _ask(tx, situation, Interrupt.CANCEL, event)
+    runs.nudge(tx, run)
+    if situation.live:
+        return
+    take_from_owner(tx, situation)
+    calls.withdraw_requests(tx, run_id)
+    to_undo = any(call.in_open_saga or (call.entry and call.entry.doomed) for call in situation.calls)
+    if to_undo or situation.in_state(State.IN_DOUBT):
+        runs.set_status(tx, run_id, Status.QUEUED)
+    else:  # no code is needed
+        calls.close_all(tx, run_id)
+        runs.set_status(tx, run_id, Status.CANCELLED)

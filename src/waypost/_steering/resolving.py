@@ -1,0 +1,77 @@
+"""Settling a doubt, or an undo that failed."""
+
+from waypost._errors import Rejected, UsageError
+from waypost._journal.explanation import Situation
+from waypost._journal.records import Call, Decision, Entry
+from waypost._journal.states import Kind, Reason, State, Status
+from waypost._store import calls, runs, situations
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+from waypost._values.codec import Codec
+
+
+def take_from_owner(tx: Transaction, situation: Situation) -> None:
+    """Fences off an owner that was only paused, before the run's records are changed under it."""
+    runs.hold(tx, situation.root_id, situation.run.epoch)
+    runs.release(tx, situation.root_id)
+    calls.doubt_sending(tx, situation.root_id)
+
+
+def resolve(tx: Transaction, store: Store, run_id: str, number: int, decision: Decision, result: bytes | None) -> None:
+    run_id = situations.find(tx, store, run_id)[0].id
+    situation = situations.load(tx, store, run_id)
+    call = _resolvable(situation, number, decision.action)
+    failed = call is situation.failed_undo
+    unblocks = call is situation.lacking_result or (
+        situation.run.reason is Reason.UNDO_FAILED and call in situation.named
+    )
+    take_from_owner(tx, situation)
+    call.ledger.decisions.append(decision)
+    if failed and decision.action == "send_again":
+        calls.amend(tx, run_id, call.ledger.undoes or 0, _undo_anew)
+    elif not (failed and decision.action == "abandon"):
+        _apply(call, decision, result, calls.last_used(tx, run_id)[1] + 1)
+    calls.update(tx, run_id, call)
+    if unblocks:
+        runs.set_status(tx, run_id, Status.QUEUED)
+    for blocked in runs.newest(tx, Status.BLOCKED, None):
+        if blocked.id == run_id or blocked.detail.get("holder") == [run_id, call.number]:
+            situations.requeue_if_answered(tx, store, blocked.id)
+
+
+def _undo_anew(entry: Entry) -> None:
+    entry.undo, entry.undo_although_taken = None, True
+
+
+def _resolvable(situation: Situation, number: int, action: str) -> Call:
+    run, doubts = situation.run, situation.in_state(State.IN_DOUBT)
+    open_ones = doubts + ([situation.failed_undo] if situation.failed_undo else [])
+    if action == "happened" and situation.lacking_result:
+        open_ones.append(situation.lacking_result)
+    # The number of an effect will do for that of its undo.
+    call = next(
+        (c for c in open_ones if c.number == number or (c.kind is Kind.UNDO and c.ledger.undoes == number)), None
+    )
+    if call is None:
+        other = next((call for call in situation.calls if call.number == number), None)
+        found = f"is {other.name}, which is {situation.state_of(other)} and not in doubt" if other else "does not exist"
+        numbers = ", ".join(str(doubt.number) for doubt in doubts) or "none"
+        raise UsageError(f"Call {number} of run {run.id} {found} (calls in doubt: {numbers}).")
+    if situation.live:
+        raise UsageError(f"Run {run.id} is being driven and may settle call {number} itself; stop it or wait for it.")
+    return call
+
+
+def _apply(call: Call, decision: Decision, result: bytes | None, position: int) -> None:
+    entry = call.ledger
+    entry.send_again = decision.action == "send_again"
+    if entry.send_again:
+        call.state = State.IN_DOUBT
+        return
+    call.position = call.position or position
+    if result:
+        call.state = State.UNDONE if call.state is State.UNDONE else State.DONE
+        call.outcome, entry.problem = result, None
+    else:
+        abandoned = Rejected(f"{call.name} (call {call.number}) was abandoned by {decision.by}")
+        call.state, call.outcome = State.REJECTED, Codec().store_error(abandoned)

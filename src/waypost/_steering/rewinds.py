@@ -1,0 +1,181 @@
+"""Rewinding a run, and reading the branches that rewinds have left."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from waypost._errors import UsageError
+from waypost._journal import documents, report, rewinding
+from waypost._journal.records import Call, Event, Run
+from waypost._journal.states import Interrupt, Kind, Status
+from waypost._steering.resolving import take_from_owner
+from waypost._store import calls, history, runs, situations
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """What a rewind does, or would do. `str()` says it for people."""
+
+    run: str
+    dry_run: bool
+    _plan: rewinding.Plan
+    _takers: dict[int, list[str]]
+    _undo: bool
+    _allow_new: bool
+
+    def _fate(self, call: Call) -> str:
+        return "undo" if self._undo and call.ledger.has_undo else "stand" if self._allow_new else "claim"
+
+    def to_json(self) -> dict[str, Any]:
+        standing = [
+            documents.of_call(call, self.run)
+            | {"fate": self._fate(call), "taken_by": self._takers[call.number], "started": call.ledger.started}
+            for call in self._plan.standing
+        ]
+        set_aside = [documents.of_call(call, self.run) for call in self._plan.set_aside]
+        return {
+            "run": self.run,
+            "dry_run": self.dry_run,
+            "before": self._plan.before,
+            "set_aside": set_aside,
+            "standing": standing,
+        }
+
+    def __str__(self) -> str:
+        plan = self._plan
+        lines = [f"Run {self.run} {'would go' if self.dry_run else 'goes'} back to before call {plan.before}."]
+        if plan.set_aside:
+            lines += ["", "Set aside", *report.indented(report.rows(plan.set_aside, _ROWS))]
+        if plan.messages:
+            lines += [
+                f"  The messages on {', '.join({call.name: 0 for call in plan.messages})} are not delivered again."
+            ]
+        if plan.standing:
+            lines += ["", "Stands", *report.indented(line for call in plan.standing for line in self._about(call))]
+        return report.text(lines)
+
+    def _about(self, call: Call) -> Iterator[str]:
+        yield report.row(call)
+        undo = "--undo would undo it" if call.ledger.has_undo else "It has no undo"
+        yield (
+            "     "
+            + {
+                "undo": "It is undone when the run is next driven.",
+                "stand": f"It stands, and other effects may follow. {undo}.",
+                "claim": f"The same call gets its recorded result, and any other effect blocks the run. {undo}.",
+            }[self._fate(call)]
+        )
+        if takers := self._takers[call.number]:
+            yield f"     Its result was taken by run {', '.join(takers)}, so undoing it needs your word as well."
+        if call.ledger.started:
+            yield f"     It started run {', '.join(call.ledger.started)}."
+
+
+def _chosen(run: Run, recorded: Sequence[Call], before: str | int) -> int:
+    matches = [call for call in recorded if str(call.number) == str(before)] or [
+        c for c in recorded if c.name == before
+    ]
+    if not matches:
+        names = ", ".join(dict.fromkeys(call.name for call in recorded[-200:] if call.kind is not Kind.VALUE))
+        raise UsageError(f"Run {run.id} has no call {before!r} to rewind to; it has {names or 'no calls'}.")
+    return matches[-1].number
+
+
+def rewind(
+    tx: Transaction,
+    store: Store,
+    run_id: str,
+    before: str | int,
+    event: Event,
+    *,
+    undo: bool,
+    allow_new: bool,
+    dry_run: bool,
+) -> Rewind:
+    run = situations.require(tx, store, run_id)
+    situation = situations.load(tx, store, run_id)
+    if situation.live and not dry_run:
+        raise UsageError(f"Run {run_id} is being driven; stop it, or use `waypost pause`, before you rewind it.")
+    if run.interrupt is Interrupt.CANCEL and run.status is not Status.CANCELLED:
+        raise UsageError(f"Run {run_id} is being cancelled; drive it to its end before you rewind it.")
+    if not dry_run:
+        take_from_owner(tx, situation)
+    recorded = calls.load(tx, run_id)
+    plan = rewinding.plan(recorded, _chosen(run, recorded, before))
+    if plan.unsettled_undos:
+        raise UsageError(
+            f"The undo in call {plan.unsettled_undos[0].number} of run {run_id} is in doubt; settle it first."
+        )
+    if undo and plan.irreversible and not allow_new:
+        call = plan.irreversible[0]
+        raise UsageError(f"{call.name} (call {call.number}) has no undo; to let it stand, give --allow-new as well.")
+    done = Rewind(
+        run_id, dry_run, plan, {c.number: calls.takers(tx, run_id, c.number) for c in plan.standing}, undo, allow_new
+    )
+    if not dry_run:
+        history.rewind(tx, run_id, plan, event, undo=undo, allow_new=allow_new)
+        runs.set_crashes(tx, run, 0)
+        if run.interrupt is Interrupt.PAUSE and run.status is not Status.COMPLETED:
+            situations.set_paused(tx, run_id)
+        else:
+            runs.set_interrupt(tx, run_id, None)
+    return done
+
+
+class History:
+    """Every branch of a run, and what people have done to it. `str()` says it for people."""
+
+    def __init__(self, tx: Transaction, store: Store, run_id: str) -> None:
+        run = situations.require(tx, store, run_id)
+        events = history.load(tx, run_id)
+        self.run = run_id
+        self._starts = [Event("start", "", run.created_at, branch=1, first_call=1), *(e for e in events if e.branch)]
+        self._others = [event for event in events if not event.branch]
+        self._calls = calls.load_with_set_aside(tx, run_id)
+
+    def _branch_of(self, number: int | None) -> int | None:
+        return next((e.branch for e in reversed(self._starts) if number and (e.first_call or 0) <= number), None)
+
+    def _made_on(self, start: Event) -> list[tuple[Call, int | None]]:
+        return [(call, aside) for call, aside in self._calls if self._branch_of(call.number) == start.branch]
+
+    def to_json(self) -> dict[str, Any]:
+        def facts(event: Event) -> dict[str, Any]:
+            return {
+                "action": event.action,
+                "at": documents.timestamp(event.at),
+                "by": event.by or None,
+                "reason": event.reason,
+            }
+
+        branches = [
+            {"branch": start.branch, "parent": self._branch_of(start.before), "before": start.before, **facts(start)}
+            | {"calls": [documents.of_call(call, self.run) | {"set_aside_by": by} for call, by in self._made_on(start)]}
+            for start in self._starts
+        ]
+        return {"run": self.run, "branches": branches, "events": [facts(event) for event in self._others]}
+
+    def to_text(self, *, everything: bool = False) -> str:
+        lines = []
+        for event in sorted([*self._starts, *self._others], key=lambda event: event.at):
+            what = f"{event.action}{f' by {event.by}' if event.by else ''} at {report.clock(event.at)}"
+            what += f": {event.reason}" if event.reason else ""
+            if event.branch is None:
+                lines.append(f"{what[0].upper()}{what[1:]}")
+                continue
+            fork = f", from branch {self._branch_of(event.before)} before call {event.before}" if event.before else ""
+            lines.append(f"Branch {event.branch}{' (current)' * (event is self._starts[-1])}{fork}; {what}")
+            made = self._made_on(event)
+            for by in dict.fromkeys(aside for _, aside in made):
+                lines += [f"  Set aside by branch {by}:"] if by else []
+                lines += report.indented(
+                    report.rows([c for c, aside in made if aside == by], len(made) if everything else _ROWS)
+                )
+        return report.text(lines)
+
+    def __str__(self) -> str:
+        return self.to_text()

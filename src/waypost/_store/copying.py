@@ -1,0 +1,28 @@
+"""Copies a run from one store to another."""
+
+from typing import Any, TypeAlias
+
+from waypost._store.transaction import Transaction
+
+Rows: TypeAlias = dict[str, list[Any]]
+
+_OF_RUN = {
+    "waypost_runs": "id = ?",
+    "waypost_inputs": "run = ?",
+    "waypost_bundles": "digest IN (SELECT bundle FROM waypost_inputs WHERE run = ?)",
+    "waypost_calls": "run = ?",
+    "waypost_messages": "run = ?",
+    "waypost_history": "run = ?",
+}
+
+
+def read(tx: Transaction, run_id: str) -> Rows:
+    return {
+        table: tx.execute(f"SELECT * FROM {table} WHERE {its}", (run_id,)).fetchall() for table, its in _OF_RUN.items()
+    }
+
+
+def write(tx: Transaction, tables: Rows) -> None:
+    for table, rows in tables.items():
+        for row in rows:
+            tx.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)

@@ -1,0 +1,67 @@
+"""The SQL for a run's history, and the rewinds that make its branches."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+
+from waypost._journal.records import Entry, Event, Run
+from waypost._journal.rewinding import Plan
+from waypost._journal.states import State, Status
+from waypost._store import calls, runs
+from waypost._store.transaction import Transaction
+
+AUTOMATIC = "waypost"
+
+
+def load(tx: Transaction, run_id: str) -> list[Event]:
+    rows = tx.execute("SELECT event FROM waypost_history WHERE run = ? ORDER BY number", (run_id,)).fetchall()
+    return [Event(**json.loads(text)) for (text,) in rows]
+
+
+def add(tx: Transaction, run_id: str, event: Event) -> None:
+    (count,) = tx.execute("SELECT count(*) FROM waypost_history WHERE run = ?", (run_id,)).fetchone()
+    tx.execute("INSERT INTO waypost_history VALUES (?, ?, ?)", (run_id, count + 1, json.dumps(asdict(event))))
+
+
+def branch(tx: Transaction, run_id: str, event: Event, before: int, set_aside: Iterable[int]) -> int:
+    """Begins a branch. The run's first is number 1, and has no event."""
+    number = 2 + sum(earlier.branch is not None for earlier in load(tx, run_id))
+    add(tx, run_id, replace(event, branch=number, before=before, first_call=calls.last_used(tx, run_id)[0] + 1))
+    calls.set_aside(tx, run_id, set_aside, number)
+    return number
+
+
+def rewind(tx: Transaction, run_id: str, plan: Plan, event: Event, *, undo: bool, allow_new: bool | None) -> None:
+    """`plan` is made from whole calls, in this transaction. With `allow_new` of None, what stands stays as it is."""
+    leaving = {call.number for call in plan.set_aside}
+    calls.withdraw_requests(tx, run_id, lambda call: call.number in leaving)
+    number = branch(tx, run_id, event, plan.before, leaving)
+    for call in () if allow_new is None else plan.standing:
+        entry = call.ledger
+        entry.adrift, entry.doomed = True, number if undo and entry.has_undo else None
+        call.excused = bool(allow_new) and not entry.doomed
+        entry.bars_namesakes = False
+        if call.excused:
+            entry.sagas = []
+        calls.update(tx, run_id, call)
+    for call in plan.reopened:
+        reopened = replace(call, state=State.RUNNING, outcome=None, position=None, excused=call.number >= plan.before)
+        calls.update(tx, run_id, reopened)
+    for call in calls.load(tx, run_id):
+        if call.entry and (call.entry.saga_ended or 0) >= plan.before and not call.entry.adrift:
+            call.entry.saga_ended = None
+            calls.update(tx, run_id, call)
+    runs.set_status(tx, run_id, Status.QUEUED)
+
+
+def retry(tx: Transaction, run: Run, by: str) -> None:
+    """Readies the journal of a failed run for another try."""
+    event = Event("retry", by, tx.now, "the run had failed")
+    branch(tx, run.id, event, min(run.detail["retry"]), run.detail["retry"])
+    calls.excuse_after(tx, run.id, run.detail["excuse_after"])
+    for number in run.detail["adrift"]:
+        calls.amend(tx, run.id, number, _set_adrift)
+
+
+def _set_adrift(entry: Entry) -> None:
+    entry.adrift = entry.bars_namesakes = True

@@ -1,0 +1,65 @@
+"""JSON Schemas for annotations. A run stores them, so that an answer can be checked where no code is loaded."""
+
+import json
+import types
+import typing
+from typing import Any
+
+from waypost._values.catalog import is_model
+
+_DECIMAL = {"type": ["string", "number"], "pattern": r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"}
+
+
+def of(annotation: Any) -> dict[str, Any]:
+    """An annotation that has no schema allows anything here, and is checked when the run reads the answer."""
+    if annotation is Any:
+        return {}
+    import msgspec  # slow to import
+
+    try:
+        schema: dict[str, Any] = _tightened(msgspec.json.schema(annotation, schema_hook=_of_other_class))
+        json.dumps(schema, allow_nan=False)
+    except Exception:
+        if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+            return {}
+        parts = enumerate(typing.get_args(annotation))
+        return {"anyOf": [of(part) | {"$id": f"urn:waypost:part{index}"} for index, part in parts]}
+    return schema
+
+
+def _of_other_class(cls: Any) -> dict[str, Any]:
+    if not is_model(cls):
+        return {"title": cls.__name__}
+    # An id of its own makes the model's references to its parts resolve within it.
+    return {**cls.model_json_schema(), "$id": f"urn:waypost:model:{cls.__name__}"}
+
+
+def _tightened(schema: Any) -> Any:
+    """Makes msgspec's schema say what `conversion.convert` does."""
+    if isinstance(schema, list):
+        return [_tightened(part) for part in schema]
+    if not isinstance(schema, dict) or "$id" in schema:
+        return schema
+    if schema.get("format") == "decimal":
+        return _DECIMAL
+    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return {key: _tightened(part) for key, part in schema.items()} | closed
+
+
+def mismatch(schema: dict[str, Any], value: Any) -> str | None:
+    """What is wrong with the plain JSON `value`, if anything."""
+    if not schema:
+        return None
+    import jsonschema  # slow to import
+    import referencing
+
+    draft = jsonschema.Draft202012Validator
+    whole_only = draft.TYPE_CHECKER.redefine("integer", lambda _, number: type(number) is int)
+    # The empty registry keeps a stored reference from being fetched.
+    validator = jsonschema.validators.extend(draft, type_checker=whole_only)(  # type: ignore[no-untyped-call]
+        schema, registry=referencing.Registry(), format_checker=jsonschema.FormatChecker(["date", "uuid"])
+    )
+    error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    if error is None:
+        return None
+    return f"{error.message[:200]}{f' at {error.json_path}' if error.absolute_path else ''}"

@@ -1,0 +1,115 @@
+"""Keeps credentials out of the store: secret types, unrecorded arguments, and passwords in URLs."""
+
+import base64
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+MASK = "***"
+
+_SHORTEST = 6  # masking anything shorter would blank out ordinary words
+_REMEMBERED = 64
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)(?!\*\*\*@)[^\s/]{1,1024}(?=@)")
+_WHOLE_URL = re.compile(r"[A-Za-z][\w+.:-]{0,40}://[^\s/:@]*:(?!\*\*\*@)[^\s/]+@\S*")
+
+
+class Secret:
+    """A credential. As an argument it is neither stored nor compared, and its text is masked in errors."""
+
+    __slots__ = ("__weakref__", "_text")
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"A Secret holds a string, not a {type(text).__name__}.")
+        self._text = text
+        _LIVING[id(self)] = self
+
+    def reveal(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return MASK
+
+
+_LIVING: weakref.WeakValueDictionary[int, Secret] = weakref.WeakValueDictionary()
+
+
+def is_secret_type(cls: type) -> bool:
+    return cls is Secret or ("pydantic" in sys.modules and hasattr(cls, "get_secret_value"))
+
+
+def is_url_with_password(text: str) -> bool:
+    return len(text) < 2048 and "@" in text and _WHOLE_URL.fullmatch(text) is not None
+
+
+def is_secret(value: Any) -> bool:
+    return is_url_with_password(value) if type(value) is str else is_secret_type(type(value))
+
+
+def masked(value: Any) -> str:
+    """All that may be said about a secret."""
+    return mask_urls(value) if isinstance(value, str) else MASK
+
+
+def mask_urls(text: str) -> str:
+    return _URL_PASSWORD.sub(rf"\1{MASK}", text) if "://" in text else text
+
+
+def _texts(value: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, Secret):
+        yield value.reveal()
+    elif is_secret_type(type(value)):
+        yield from _texts(value.get_secret_value())
+    elif isinstance(value, bytes):
+        yield value.decode(errors="replace")
+    elif isinstance(value, str):
+        found = _URL_PASSWORD.search(value) if is_url_with_password(value) else None
+        yield found[0].removeprefix(found[1]) if found else value
+        if value.startswith(("Bearer ", "Basic ")):
+            yield value.partition(" ")[2]
+    elif depth < 2 and isinstance(value, dict | list | tuple) and len(value) <= _REMEMBERED:  # headers, or a login
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item, depth + 1)
+
+
+class Scrubber:
+    """Masks URL passwords, every living Secret, and the credentials that were most recently passed to calls."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, None] = {}
+        self._lock = threading.Lock()
+
+    def remember(self, value: Any) -> None:
+        with self._lock:
+            for text in _texts(value):
+                if _SHORTEST <= len(text) <= 8192:
+                    self._known.pop(text, None)
+                    self._known[text] = None
+            while len(self._known) > _REMEMBERED:
+                del self._known[next(iter(self._known))]
+
+    def text(self, text: str) -> str:
+        if self._known or _LIVING:
+            living = [alive.reveal() for reference in _LIVING.valuerefs() if (alive := reference())]
+            for secret in sorted([*self._known.copy(), *living], key=len, reverse=True):
+                if len(secret) >= _SHORTEST:
+                    text = text.replace(secret, MASK)
+        return mask_urls(text)
+
+    def tree(self, tree: Any) -> Any:
+        if type(tree) is list:
+            return [self.tree(item) for item in tree]
+        if type(tree) is not dict:
+            return self.text(tree) if type(tree) is str else tree
+        if tree.get("$") in ("bytes", "bytearray"):
+            return tree | {"v": self._bytes(tree["v"])}
+        if "$" in tree:  # text directly under a tag has a grammar, or names a class
+            return {key: item if type(item) is str else self.tree(item) for key, item in tree.items()}
+        return {key: self.tree(item) for key, item in tree.items()}
+
+    def _bytes(self, encoded: str) -> str:
+        text = self.text(base64.b64decode(encoded).decode("utf-8", "surrogateescape"))
+        return base64.b64encode(text.encode("utf-8", "surrogateescape")).decode()

@@ -1,0 +1,116 @@
+import pytest
+
+import waypost
+
+from support.project import KILLED
+from support.world import note, notes
+
+AGENT = """
+    @app.effect
+    async def mail(to): note("mail", to)
+
+    @app.step
+    async def flaky(to):
+        if notes("down"):
+            raise ConnectionError
+
+    @app.workflow
+    async def ask(to):
+        note("entered", to)
+        await mail(to)
+        await flaky(to)
+        return [waypost.run_id(), await waypost.receive("answer")]
+
+    @app.workflow
+    async def main():
+        $BODY
+"""
+
+
+def test_a_child_that_mails_and_then_waits_mails_once(project):
+    project.write(AGENT, BODY="return [await ask('ann'), await ask('bo')]")
+    for answer in (1, 2):
+        project.run(exits=3)
+        project.waypost("send", "r", "answer", answer)
+    assert project.run().json == [["r#1", 1], ["r#5", 2]]
+    assert notes("mail") == ["ann", "bo"]
+    assert notes("entered").count("ann") == 2, "a finished child is not replayed"
+
+
+def test_gathered_children_are_runs_that_can_be_listed_explained_and_addressed(project):
+    project.write(AGENT, BODY="return await together(lambda: ask('ann'), lambda: ask('bo'))")
+    project.waits()
+    ids = {call["previews"]["to"]: call["run"] for call in project.explain()["calls"] if call["kind"] == "child"}
+    project.waypost("send", ids['"bo"'], "answer", 2)
+    project.waits()
+    listed = {run["run"]: (run["parent"], run["status"]) for run in project.waypost("list", "--json").json}
+    assert listed == {"r": (None, "waiting"), ids['"ann"']: ("r", "waiting"), ids['"bo"']: ("r", "completed")}
+    assert project.states(ids['"ann"']) == [("mail", "done"), ("flaky", "done"), ("answer", "waiting")]
+    assert "is a child of run r" in project.waypost("cancel", ids['"ann"'], exits=2).err
+    project.type(project.explain(ids['"ann"'])["next"][0].replace("<message as JSON>", "1"))
+    assert [answer for _, answer in project.call()] == [1, 2]
+    assert sorted(notes("mail")) == ["ann", "bo"]
+
+
+def test_a_childs_error_reaches_its_parent_and_its_step_is_retried(project, tmp_path):
+    project.write(AGENT, BODY="await ask('ann')")
+    note("down")
+    with pytest.raises(waypost.RunFailed) as failed:
+        project.call()
+    assert isinstance(failed.value.error, ConnectionError)
+    (tmp_path / "down.book").unlink()
+    project.waits()
+    assert notes("mail") == ["ann"]
+
+
+def test_a_new_effect_in_the_parent_waits_for_those_of_its_children(project):
+    project.write(AGENT, BODY="await ask('ann')")
+    project.waits()
+    project.edit("await ask('ann')", "await mail('bo')")
+    project.blocks("diverged")
+    assert notes("mail") == ["ann"]
+
+
+def test_a_separate_run_cannot_be_driven_from_inside_a_run(project):
+    project.write(AGENT, BODY="await ask.run('other', 'ann')")
+    with pytest.raises(waypost.RunFailed, match="as a child run"):
+        project.call()
+
+
+EMITTING = """
+    @dataclass
+    class Order:
+        id: str
+
+    @app.effect
+    async def act(what): note("acts", what)
+
+    @app.workflow(on="placed")
+    async def bill(order: Order): await act(f"bill {order.id}")
+
+    @app.workflow(on=["placed", "other"])
+    async def ship(order: Order): await act(f"ship {order.id}")
+
+    @app.workflow(on="other")
+    async def unrelated(order): await act("unrelated")
+
+    @app.workflow
+    async def main():
+        started = await waypost.emit("placed", Order("A"))
+        die_once()
+        return started
+"""
+
+
+def test_an_emit_starts_each_listener_exactly_once_and_stands_like_an_effect(project):
+    project.write(EMITTING)
+    project.run(exits=KILLED)
+    project.waypost("worker", "agent.py", "--drain")
+    started = project.run().json
+    [standing] = project.waypost("rewind", "r", "--before", "placed", "--dry-run", "--json").json["standing"]
+    assert (standing["kind"], standing["started"]) == ("emit", started)
+    assert "has no undo" in project.waypost("rewind", "r", "--before", "placed", "--undo", exits=2).err
+    project.waypost("rewind", "r", "--before", "placed")
+    project.waypost("worker", "agent.py", "--drain")
+    assert sorted(notes("acts")) == ["bill A", "ship A"]
+    assert [run["status"] for run in project.waypost("list", "--json").json] == ["completed"] * 3

@@ -1,0 +1,71 @@
+import signal
+
+from support.project import KILLED, ended, finish
+from support.world import note, notes, until_sync
+
+AGENT = """
+    @app.step
+    async def work(n):
+        if n == "poison":
+            await nap(0.1)
+            die()
+        await nap(0.3)
+
+    @app.effect
+    async def pay(n):
+        note("sending")
+        await until("go")
+        note("bank", n)
+
+    @app.workflow
+    async def main(n):
+        await work(n)
+        await pay(n)
+        $THEN
+"""
+
+
+def statuses(project):
+    with project.client() as client:
+        return {run.run: run.reason or run.status for run in client.list()}
+
+
+def test_a_run_that_kills_its_worker_every_time_is_blocked_and_the_others_finish(project):
+    main = project.load(AGENT, THEN="").main
+    note("go")
+    for n in ("a", "poison", "b"):
+        finish(main.start(n, n))
+    exits = []
+    while not exits or exits[-1] == KILLED:
+        exits.append(project.spawn("-m", "waypost", "worker", "agent.py", "--drain").wait())
+    assert exits == [KILLED] * 5 + [0]
+    assert statuses(project) == {"a": "completed", "poison": "crash_loop", "b": "completed"}
+    assert sorted(notes("bank")) == ["a", "b"]
+
+
+def test_a_worker_wakes_a_run_for_its_message_and_its_expired_approval(project):
+    then = "await waypost.receive('x'); await asked()"
+    asked = "\n    @app.effect(needs_approval=True, approval_expires=0.3)\n    async def asked(): ..."
+    main = project.load(AGENT + asked, THEN=then).main
+    note("go")
+    finish(main.start("r", 1))
+    worker = project.spawn("-m", "waypost", "worker", "agent.py")
+    until_sync(lambda: statuses(project) == {"r": "message"})
+    project.waypost("send", "r", "x", "1")
+    until_sync(lambda: statuses(project) == {"r": "failed"})
+    worker.terminate()
+    assert "has expired" in ended(worker).err
+
+
+def test_a_worker_that_is_stopped_lets_its_effect_finish(project):
+    finish(project.load(AGENT, THEN="await work(2); await pay(2)").main.start("r", 1))
+    worker = project.spawn("-m", "waypost", "worker", "agent.py")
+    until_sync("sending")
+    worker.send_signal(signal.SIGTERM)
+    note("go")
+    ended(worker)
+    assert (project.states()[1], project.explain()["verdict"], notes("bank")) == (
+        ("pay", "done"),
+        "safe_to_resume",
+        [1],
+    )
