@@ -1,12 +1,19 @@
+import compileall
 import os
+import py_compile
 
 import pytest
 from hypothesis import settings
 
-from support.project import Project
+from support.project import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """The tests start thousands of processes, which should not each compile the package."""
+    compileall.compile_dir(ROOT / "src", quiet=1, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
 
 
 @pytest.fixture(autouse=True)

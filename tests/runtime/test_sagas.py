@@ -247,3 +247,48 @@ def test_an_undo_cannot_ask_for_what_is_not_recorded():
         pay.undo(lambda token: None)
     with pytest.raises(waypost.UsageError, match="names 'euros'"):
         pay.undo(lambda euros: None)
+
+
+def test_a_saga_that_was_undone_and_handled_earlier_does_not_doom_a_later_failure(project):
+    write(
+        project,
+        """
+    @app.workflow
+    async def main():
+        try:
+            async with waypost.saga():
+                await book("car")
+                await fail()
+        except ValueError:
+            pass
+        assert notes("mended")
+    """,
+    )
+    project.run(exits=1)
+    note("mended")
+    project.call()
+    assert world() == "+car -car"
+
+
+def test_a_child_that_catches_stale_has_its_saga_undone_before_it_finishes(project):
+    write(
+        project,
+        """
+    @app.workflow
+    async def child():
+        try:
+            async with waypost.saga():
+                await book("car")
+                raise waypost.Stale("moved")
+        except waypost.Stale:
+            return "gave up"
+
+    @app.workflow
+    async def main():
+        await child()
+        die_once()
+    """,
+    )
+    project.run(exits=KILLED)
+    project.call()
+    assert world() == "+car -car"

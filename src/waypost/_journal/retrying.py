@@ -7,16 +7,18 @@ from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
 
 
-def plan(calls: Sequence[Call], raised: Collection[int], handled: Collection[int]) -> dict[str, Any]:
+def plan(
+    calls: Sequence[Call], raised: Collection[int], handled: Collection[int], compensated: Collection[int]
+) -> dict[str, Any]:
     """Which steps to `retry`, and after which call (`excuse_after`) records need no claim.
 
     `raised` are the calls whose errors escaped, as they were or as the stated cause of another. `handled` are those
     whose errors were merely being handled at the time: the handler may have taken a real alternative, so these are
-    retried only if no effect followed.
+    retried only if no effect followed. `compensated` are the effects of the sagas that the error left.
     """
-    if any(
-        call.kind is Kind.UNDO and call.stands for call in calls if call.number > min([*raised, *handled], default=0)
-    ):
+    since = min([*raised, *handled], default=float("inf"))
+    undos = [call for call in calls if call.kind is Kind.UNDO and call.stands]
+    if any(undo.number > since or undo.ledger.undoes in compensated for undo in undos):
         return {"undone": True}
     last_effect = max((call.number for call in calls if call.stands), default=0)
     escaped = set(raised) or {number for number in handled if number > last_effect}

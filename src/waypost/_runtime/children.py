@@ -34,12 +34,13 @@ async def perform(
         why = f"its child {call.name} (call {call.number}) needs version {version!r}, which is not loaded"
         await execution.block(driver, Reason.VERSION_MISSING, {"why": why})
 
-    with context.entering(
+    with context.Entering(
         Branch(execution, context.lane(), call.inner_scope, call.number, branch.regions, call.number)
     ):
         outcome = await driver.invoke(lambda: pinned.function(*args, **kwargs))
     execution.check()
     if outcome.error is None:
+        await claims.catch_up(driver, execution)  # once it has finished, no replay would come to its sagas
         try:
             call.outcome, outcome.value = pinned.store_result(outcome.value, call.number)
         except Unstorable as unstorable:

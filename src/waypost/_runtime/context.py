@@ -1,8 +1,7 @@
 """Where the running code is: in a workflow, inside a call, or outside any run."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -87,15 +86,21 @@ class Inside(NamedTuple):
 place: ContextVar[Branch | Inside | None] = ContextVar("waypost", default=None)
 
 
-@contextlib.contextmanager
-def entering(there: Branch | Inside) -> Iterator[None]:
-    token = place.set(there)
-    try:
-        yield
-    finally:
+class Entering:
+    """Moves the running code to another place for the length of a block."""
+
+    __slots__ = ("_token",)
+
+    def __init__(self, there: Branch | Inside) -> None:
+        self._token = place.set(there)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
         # A coroutine that is dropped with its loop is closed from some other context, where there is nothing to undo.
-        with contextlib.suppress(ValueError):
-            place.reset(token)
+        if kind is not GeneratorExit:
+            place.reset(self._token)
 
 
 def in_workflow(what: str) -> Branch:

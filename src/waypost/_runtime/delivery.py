@@ -205,7 +205,7 @@ class Delivery:
 
     async def _invoke(self, driver: Driver, role: str, function: Callable[[], Any], of: Hook | Sendable) -> Outcome:
         what = f"the {role} {self.call.name}"
-        with context.entering(
+        with context.Entering(
             context.Inside(what, self.execution, self.lease, self.child, self.call, role == "effect")
         ):
             return await drivers.invoke(driver, function, is_async=of.is_async, timeout=self.effect.timeout_seconds)

@@ -56,7 +56,7 @@ _put_off: "weakref.WeakKeyDictionary[asyncio.Task[Any], int]" = weakref.WeakKeyD
 
 def raise_pending_cancellation() -> None:
     """Raises a cancellation that was put off, unless whoever asked for it (`wait_for`, say) has withdrawn it."""
-    if _put_off and (task := current_task()) and task in _put_off and task.cancelling() > _put_off.pop(task):
+    if (task := current_task()) and task in _put_off and task.cancelling() > _put_off.pop(task):
         raise asyncio.CancelledError
 
 

@@ -53,6 +53,7 @@ async def _complete(driver: Driver, execution: Execution, result: bytes) -> NoRe
 
     def complete(tx: Transaction) -> None:
         calls.close_all(tx, execution.run_id)
+        runs.set_interrupt(tx, execution.run_id, None)  # it came too late
         runs.set_status(tx, execution.run_id, Status.COMPLETED, outcome=result)
 
     await execution.end(driver, complete, Status.COMPLETED)
@@ -67,13 +68,23 @@ async def _fail(driver: Driver, execution: Execution, error: BaseException) -> N
     await _account(driver, execution, f"raised {codec.describe(error)}")
     outcome, where = codec.store_error(error), raised_at(error)
 
+    compensated = {n for left, members in execution.saga_errors for n in members if _is_behind(left, error, set())}
+
     def fail(tx: Transaction) -> None:
         calls.withdraw_requests(tx, execution.run_id)
-        detail = retrying.plan(calls.load(tx, execution.run_id, large_results=False), raised, escaped)
+        detail = retrying.plan(calls.load(tx, execution.run_id, large_results=False), raised, escaped, compensated)
         detail |= {"by_call": bool(escaped)} | ({"note": f"Raised {where}."} if where else {})
         runs.set_status(tx, execution.run_id, Status.FAILED, None, detail, outcome=outcome)
 
     await execution.end(driver, fail, Status.FAILED)
+
+
+def _is_behind(earlier: BaseException, error: BaseException | None, seen: set[int]) -> bool:
+    if error is None or error is earlier or id(error) in seen:
+        return error is earlier
+    seen.add(id(error))
+    links = (*getattr(error, "exceptions", ()), error.__cause__, error.__context__)
+    return any(_is_behind(earlier, link, seen) for link in links)
 
 
 async def _account(driver: Driver, execution: Execution, what_happened: str) -> None:

@@ -110,6 +110,8 @@ class Execution:
         self.unsaved: deque[Work[object]] = deque()
         """Writes that never wait, such as that of `now()`. They go with the next commit, ahead of what used them."""
         self.errors: deque[tuple[BaseException, int]] = deque(maxlen=_REMEMBERED_ERRORS)
+        self.saga_errors: deque[tuple[BaseException, dict[int, Call]]] = deque(maxlen=_REMEMBERED_ERRORS)
+        """Errors that left a saga, with its effects by number."""
         self.effects: dict[tuple[str, str], EffectDefinition] = {}
         """Those that were called, by app and name."""
         self.refusals = unwinding.Refusals()

@@ -21,7 +21,7 @@ _SEAL_POLL_SECONDS = 1
 @contextlib.asynccontextmanager
 async def hosting_def(execution: Execution) -> AsyncIterator[Play]:
     async def play(body: Callable[[], Any]) -> Outcome:
-        with context.entering(context.Branch(execution, context.lane())):
+        with context.Entering(context.Branch(execution, context.lane())):
             try:
                 return Outcome(body())
             except BaseException as error:

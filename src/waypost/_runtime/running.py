@@ -246,4 +246,5 @@ class Runner:
 
 
 def _is_over(run: Run) -> bool:
-    return run.status in FINAL or (run.status is Status.FAILED and bool(run.detail.get("undone")))
+    undone = run.status is Status.FAILED and bool(run.detail.get("undone"))
+    return run.status in FINAL or (undone and run.interrupt is not Interrupt.CANCEL)

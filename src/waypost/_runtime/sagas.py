@@ -46,6 +46,7 @@ class _Open(Members):
         elif isinstance(error, Exception | asyncio.CancelledError):
             with execution.lock:
                 self.shut, self.stale = True, bool(stales_in(error))
+            execution.saga_errors.append((error, self.calls))
             # A Stale that nobody catches undoes nothing. And a plain `with` in a task cannot await an undo.
             if self.stale or (holds_up_a_loop(driver) and (self.sending.count or self._has_async_undo())):
                 execution.overdue.append(self)
@@ -149,7 +150,8 @@ class Saga:
         here = context.place.get()
         if self._open and isinstance(here, Branch):
             context.place.set(here._replace(regions=self._open.outer))
-            if not stales_in(error) and not holds_up_a_loop(driver) and not here.execution.sealed:
+            caught = error is None or (isinstance(error, Exception) and not stales_in(error))
+            if caught and not holds_up_a_loop(driver) and not here.execution.sealed:
                 await claims.catch_up(driver, here.execution)
             await self._open.end(driver, error)
 

@@ -77,7 +77,7 @@ async def _invoke(driver: Driver, branch: Branch, step: StepDefinition, name: st
     execution.check()
     execution.environment.point("step", name)
     try:
-        with context.entering(Inside(f"the step {name}", execution, execution.lease, branch.child)):
+        with context.Entering(Inside(f"the step {name}", execution, execution.lease, branch.child)):
             return await driver.invoke(body, step.timeout_seconds)
     except (KeyboardInterrupt, SystemExit) as interruption:
         execution.stop(interruption)

@@ -22,6 +22,8 @@ _from_text = json.JSONDecoder().decode
 
 
 def serialise(tree: Tree) -> bytes:
+    if type(tree) is int:
+        return b"%d" % tree
     # Escapes would not do for lone surrogates: JSON readers join two of them into one character.
     return _to_text(tree).encode("utf-8", "surrogatepass")
 

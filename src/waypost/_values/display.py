@@ -59,6 +59,8 @@ def _scalar(tag: str, body: Tree) -> Any:
 
 def preview(tree: Tree, width: int = 60, scrub: Callable[[str], str] = mask_urls) -> str:
     """The start of a tree as one line. The cost does not grow with the tree."""
+    if type(tree) is int and abs(tree) < 2**63:
+        return repr(tree)
     text = ""
     for piece in _pieces(tree, width, scrub):
         text += piece

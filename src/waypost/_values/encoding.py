@@ -49,6 +49,8 @@ class Purpose(enum.Enum):
 
 def to_tree(value: Any, catalog: Catalog, root: str, purpose: Purpose = Purpose.STORE) -> Tree:
     """The tree of `value`, which errors call `root`."""
+    if value is None or (type(value) is int and abs(value) < 2**63) or (type(value) is str and _is_short_text(value)):
+        return value
     try:
         return _Encoder(catalog, purpose).tree(value, 0)
     except RecursionError:
@@ -56,6 +58,10 @@ def to_tree(value: Any, catalog: Catalog, root: str, purpose: Purpose = Purpose.
     except _Refused as refused:
         path = "" if refused.problem in (TOO_LARGE, _TOO_DEEP) else "".join(reversed(refused.path))
         raise Unstorable(f"{root}{path} {refused.problem}") from None
+
+
+def _is_short_text(text: str) -> bool:
+    return len(text) < 2**20 and "@" not in text
 
 
 class _Encoder:

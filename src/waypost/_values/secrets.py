@@ -2,7 +2,6 @@
 
 import base64
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -38,7 +37,7 @@ _LIVING: weakref.WeakValueDictionary[int, Secret] = weakref.WeakValueDictionary(
 
 
 def is_secret_type(cls: type) -> bool:
-    return cls is Secret or ("pydantic" in sys.modules and hasattr(cls, "get_secret_value"))
+    return cls is Secret or hasattr(cls, "get_secret_value")
 
 
 def is_url_with_password(text: str) -> bool:
