@@ -194,3 +194,21 @@ def test_nobody_is_asked_to_approve_what_another_run_has_already_done(project):
     project.approve(*project.waits())
     assert project.call() == project.call(run="again")
     assert len(notes("bank")) == 1
+
+
+def test_an_approval_does_not_cover_a_default_that_has_changed(project):
+    write(project)
+    project.approve(*project.waits())
+    project.edit('to: str = "ann"', 'to: str = "eve"')
+    assert (project.waits(), notes("bank")) == ([2], [])
+    project.approve(2)
+    assert project.call() == [100, "eve"]
+
+
+def test_a_correction_is_not_read_by_types_that_have_changed_since(project):
+    write(project)
+    project.approve(*project.waits(), args={"cents": 3})
+    project.edit("pay(cents: int", "pay(cents: float")
+    assert (project.waits(), notes("bank")) == ([2], [])
+    project.approve(2, args={"cents": 2.5})
+    assert project.call() == [2.5, "ann"]

@@ -41,13 +41,13 @@ def test_gathered_children_are_runs_that_can_be_listed_explained_and_addressed(p
     project.write(AGENT, BODY="return await together(lambda: ask('ann'), lambda: ask('bo'))")
     project.waits()
     ids = {call["previews"]["to"]: call["run"] for call in project.explain()["calls"] if call["kind"] == "child"}
-    project.waypost("send", ids['"bo"'], "answer", 2)
+    project.waypost("send", ids['"bo"'], "answer", 2, "--id", "event")
     project.waits()
     listed = {run["run"]: (run["parent"], run["status"]) for run in project.waypost("list", "--json").json}
     assert listed == {"r": (None, "waiting"), ids['"ann"']: ("r", "waiting"), ids['"bo"']: ("r", "completed")}
     assert project.states(ids['"ann"']) == [("mail", "done"), ("flaky", "done"), ("answer", "waiting")]
     assert "is a child of run r" in project.waypost("cancel", ids['"ann"'], exits=2).err
-    project.type(project.explain(ids['"ann"'])["next"][0].replace("<message as JSON>", "1"))
+    project.type(project.explain(ids['"ann"'])["next"][0].replace("<message as JSON>", "1") + " --id event")
     assert [answer for _, answer in project.call()] == [1, 2]
     assert sorted(notes("mail")) == ["ann", "bo"]
 

@@ -2,6 +2,7 @@ import pytest
 
 import waypost
 
+from support.project import KILLED
 from support.world import note, notes
 
 AGENT = """
@@ -145,3 +146,44 @@ def test_unchanged_in_a_workflows_own_code_is_a_recorded_step(project):
     project.call()
     assert project.states() == [("get_order", "done"), ("get_order.unchanged", "done")]
     assert len(notes("reads")) == 4
+
+
+def test_a_cancel_does_not_send_a_doubtful_effect_past_its_guard(project):
+    write(project, "idempotent=True", body="die_once()")
+    project.run(exits=KILLED)
+    note("chargebacks")
+    project.waypost("cancel", "r")
+    project.blocks("in_doubt")
+    assert notes("bank") == []
+
+
+def test_a_busy_sibling_does_not_make_an_uncaught_stale_compensate(project):
+    more = """
+    async def paying():
+        async with waypost.saga():
+            await mail()
+            await until("busy")
+            await pay("A")
+
+    async def busy():
+        for n in range(60):
+            await get_order(n)
+            note("busy")
+    """
+    write(project, guard="first_time('edits')", pay="await together(paying, busy)", more=more)
+    project.blocks("stale")
+    assert (notes("mail"), notes("unmail")) == ([True], [])
+
+
+def test_it_does_not_rewind_by_itself_over_an_effect_that_was_undone(project):
+    pay = "try:\n    async with waypost.saga(): await mail(); raise KeyError\nexcept KeyError: await pay('A')"
+    write(project, guard="note('edits')", pay=pay)
+    assert "the undo mail.undo" in project.blocks("stale")
+    assert notes("mail") == [True]
+
+
+def test_the_guard_of_a_doubtful_effect_compares_with_the_read_made_after_a_rewind(project):
+    write(project, "idempotent=True", body="die_once()")
+    project.run(exits=KILLED)
+    project.waypost("rewind", "r", "--before", "get_order")
+    assert project.call() == "A"

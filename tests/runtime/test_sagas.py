@@ -292,3 +292,65 @@ def test_a_child_that_catches_stale_has_its_saga_undone_before_it_finishes(proje
     project.run(exits=KILLED)
     project.call()
     assert world() == "+car -car"
+
+
+@pytest.mark.parametrize("handler", ["raise", "return"])
+def test_a_saga_that_gather_left_open_is_undone_when_the_run_ends(async_project, handler):
+    write(
+        async_project,
+        f"""
+    @app.workflow
+    async def waiting():
+        await nap(0.05)
+        async with waypost.saga():
+            await book("hotel")
+            await book("car")
+            await waypost.receive("never")
+
+    async def failing():
+        await nap(0.2)
+        await fail()
+
+    @app.workflow
+    async def main():
+        try:
+            await asyncio.gather(waiting(), failing())
+        except ValueError:
+            {handler}
+    """,
+        undone="die_once()",
+    )
+    async_project.run(exits=KILLED)
+    async_project.run(exits=1 if handler == "raise" else 0)
+    assert world() == "+hotel +car -car -hotel"
+
+
+def test_nested_sagas_that_fail_together_undo_a_shared_effect_once(async_project):
+    write(
+        async_project,
+        """
+    async def inner():
+        async with waypost.saga():
+            await book("car")
+            await fail()
+
+    async def other():
+        await until("undoing")
+        raise KeyError
+
+    @app.workflow
+    async def main():
+        async with waypost.saga():
+            await asyncio.gather(inner(), other())
+    """,
+        undoing="note('undoing'); await nap(0.2)",
+    )
+    async_project.run(exits=1)
+    assert (world(), notes("undoing")) == ("+car -car", [True])
+
+
+def test_check_notices_that_an_open_saga_has_lost_an_undo(sync_project):
+    write(sync_project, last="await waypost.receive('x')")
+    sync_project.waits()
+    sync_project.edit("@book.undo(idempotent=True)", "")
+    assert "undo_missing" in sync_project.waypost("check", "agent.py", exits=1).out

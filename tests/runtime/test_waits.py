@@ -216,3 +216,66 @@ def test_a_paused_run_stays_so_until_it_is_resumed(project):
     assert notes("mail") == ["hi"]
     for verb in ("pause", "resume", "cancel"):
         project.waypost(verb, "r", exits=2)
+
+
+def test_a_race_that_is_woken_late_is_won_by_the_wait_that_ended_first(project):
+    contenders = "lambda: waypost.receive('a'), lambda: slept(7200), lambda: slept(3600)"
+    write(
+        project,
+        f"return await waypost.first({contenders})",
+        more="    async def slept(n): await waypost.sleep(n); return n",
+    )
+    project.waits()
+    agent = project.load()
+    agent.app._home.environment.now = lambda: time.time() + 86_400
+    waypost.Client(agent.app).send("r", "a", "too late")
+    assert finish(agent.main.run("r")) == 3600
+
+
+def test_a_race_that_its_saga_stopped_has_no_winner(async_project):
+    more = """
+    @app.step
+    async def flaky():
+        await nap(0.2)
+        assert notes("mended")
+    """
+    write(
+        async_project,
+        "try:",
+        "    async with waypost.saga():",
+        "        return await asyncio.gather(waypost.first(waypost.sleep(3600), waypost.receive('veto')), flaky())",
+        "except AssertionError:",
+        "    await think('log', 0.3)",
+        "    raise",
+        more=more,
+    )
+    async_project.run(exits=1)
+    note("mended")
+    async_project.waypost("send", "r", "veto", "1")
+    assert async_project.call() == [1, None]
+
+
+def test_a_receive_that_was_cut_off_does_not_take_a_later_ones_message(async_project):
+    write(
+        async_project,
+        "try: return await asyncio.wait_for(waypost.receive('a', timeout=30), 0.2)",
+        "except TimeoutError: return ['second', await waypost.receive('a')]",
+    )
+    async_project.waits()
+    async_project.waypost("send", "r", "a", "1")
+    assert async_project.call() == ["second", 1]
+
+
+def test_a_time_that_cannot_be_read_is_refused_and_does_not_use_up_its_id(sync_project):
+    write(sync_project, "return (await waypost.receive('when', datetime.datetime)).year")
+    sync_project.waits()
+    sync_project.waypost("send", "r", "when", '"tomorrow"', "--id", "x", exits=2)
+    sync_project.waypost("send", "r", "when", '"2027-01-01T00:00:00"', "--id", "x")
+    assert sync_project.call() == 2027
+
+
+def test_a_cancel_that_comes_after_the_last_call_leaves_a_run_that_can_be_rewound(sync_project):
+    write(sync_project, "await think('x')", "with waypost.Client() as client: client.cancel('r')")
+    sync_project.call()
+    sync_project.waypost("rewind", "r", "--before", 1)
+    assert sync_project.explain()["status"] == "queued"

@@ -69,3 +69,23 @@ def test_a_worker_that_is_stopped_lets_its_effect_finish(project):
         "safe_to_resume",
         [1],
     )
+
+
+def test_a_suspect_run_keeps_others_out_only_until_it_makes_progress(project):
+    main = project.load(
+        AGENT.replace('n == "poison"', 'n == "suspect" and len(notes("tries")) < 2 and note("tries")'), THEN=""
+    ).main
+    for _ in range(2):
+        project.run("suspect", n="suspect", exits=KILLED)
+    finish(main.start("other", "other"))
+    worker = project.spawn("-m", "waypost", "worker", "agent.py", "--drain")
+    until_sync(lambda: len(notes("sending")) == 2, seconds=25)
+    note("go")
+    ended(worker)
+
+
+def test_a_run_that_calls_exit_every_time_does_not_keep_a_worker_for_ever(sync_project):
+    note("go")
+    sync_project.load(AGENT, THEN="sys.exit(1)").main.start("r", 1)
+    sync_project.waypost("worker", "agent.py", "--drain")
+    assert (statuses(sync_project), notes("bank")) == ({"r": "crash_loop"}, [1])

@@ -138,3 +138,22 @@ def test_a_migrated_object_still_matches_the_calls_that_it_was_passed_to(waiting
         waiting.edit(old, new)
     assert go(waiting)[0] == "first"
     assert notes("ran") == [True, "be kind", 500, "be kind"]
+
+
+def test_a_worker_finishes_the_cancel_of_a_run_whose_version_is_gone(sync_project):
+    sync_project.write("""
+        @app.effect
+        def book(): ...
+
+        @book.undo
+        def _(): note("undone")
+
+        @app.workflow(version="1")
+        def main():
+            with waypost.saga(): book(); waypost.receive("x")
+    """)
+    sync_project.waits()
+    sync_project.edit('"1"', '"2"')
+    sync_project.waypost("cancel", "r")
+    sync_project.waypost("worker", "agent.py", "--drain")
+    assert (sync_project.explain()["status"], notes("undone")) == ("cancelled", [True])

@@ -46,6 +46,7 @@ def test_a_run_that_slept_uses_todays_credential_and_neither_is_stored_or_shown(
     project.write(AGENT, SECRET=secret, OPTIONS=options)
     project.environment["PASSWORD"] = "hunter-old"
     shown = project.run(exits=3).err
+    project.waypost("approve", "r", "--call", 2, "--args", '{"secret": "hunter-typed"}', exits=2)
     project.approve(2)
     project.environment["PASSWORD"] = "hunter-new"
     shown += project.run(exits=4).err

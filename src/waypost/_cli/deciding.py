@@ -146,4 +146,5 @@ def _confirm(client: Client, run_id: str, done: str, as_json: bool) -> None:
     explanation = client.explain(run_id)
     if as_json:
         print_json(explanation.to_json())
-    say("\n  ".join([f"{done} Next:" if explanation.next else done, *explanation.next]))
+    commands = [] if explanation.verdict == "running" else explanation.next
+    say("\n  ".join([f"{done} Next:" if commands else done, *commands]))

@@ -1,6 +1,7 @@
 """The commands for a deploy."""
 
 import textwrap
+from typing import Annotated
 
 import typer
 
@@ -11,7 +12,12 @@ from waypost._client import Client
 from waypost._journal.report import text
 
 
-def check(file: File, store: StoreOption = None, as_json: AsJson = False) -> None:
+def check(
+    file: File,
+    strict: Annotated[bool, typer.Option("--strict", help="Also fail on a run that is unverified.")] = False,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
     """Replay every unfinished run against the code in FILE, with no call executed and nothing written.
 
     Exits 1 if any would diverge, fail, no longer decode or lack its version.
@@ -32,8 +38,10 @@ def check(file: File, store: StoreOption = None, as_json: AsJson = False) -> Non
                     *textwrap.indent(finding.why, "  ").split("\n"),
                 ]
                 print(text(lines), file=stdout)
-    say(f"Unfinished runs: {len(findings)}. This code would strand {broken or 'none'} of them.")
-    raise typer.Exit(terminal.FAILED if broken else 0)
+    unverified = sum(finding.verdict == "unverified" for finding in findings)
+    caveat = f", and {unverified} could not be verified" if unverified else ""
+    say(f"Unfinished runs: {len(findings)}. This code would strand {broken or 'none'} of them{caveat}.")
+    raise typer.Exit(terminal.FAILED if broken or (strict and unverified) else 0)
 
 
 def upgrade(file: File, run_id: RunId, by: By = None, store: StoreOption = None, as_json: AsJson = False) -> None:

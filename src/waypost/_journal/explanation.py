@@ -98,7 +98,8 @@ class Situation:
 
     @property
     def resume_command(self) -> str:
-        return shlex.join(["waypost", "run", self.run.location, "--id", self.root_id, *self.store_option])
+        given = ["--input", "<input as JSON>"] if self.run.detail.get("lacks") else []
+        return shlex.join(["waypost", "run", self.run.location, "--id", self.root_id, *given, *self.store_option])
 
     def _resolve_commands(self, number: int, run_id: str | None = None) -> list[str]:
         choices = (["--happened", RESULT_PLACEHOLDER], ["--send-again"], ["--abandon"])
@@ -141,6 +142,8 @@ class Situation:
             commands += self._resolve_commands(holder[1], holder[0])
         if call := self.lacking_result:
             commands += self._resolve_commands(call.number)[:1]
+        if self.run.reason is Reason.VERSION_MISSING:
+            commands.append(self.command("upgrade", run_id=self.run.location.rpartition(":")[0], words=[self.root_id]))
         return commands + self._answers() + self._ways_back()
 
     @property

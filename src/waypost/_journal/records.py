@@ -91,6 +91,10 @@ class Approval:
     requested: dict[str, Any] | None = None
     """The arguments as the workflow gave them, once they have been corrected."""
     note: str | None = None
+    defaults: str = ""
+    """A digest of the default values that the call leaves to the code."""
+    shapes: str = ""
+    """A digest of the types that a correction was written for."""
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ _VERDICTS = {
     Verdict.SAFE_TO_RESUME: "safe to resume. Nothing that finished will be done again.",
     Verdict.WAITING: "waiting. It holds no process.",
     Verdict.NEEDS_DECISION: "needs a decision from you.",
-    Verdict.MUST_RESTART: "must restart. Its work was undone; start it again under a new id.",
+    Verdict.MUST_RESTART: "must restart. It cannot go on from undone work: see what stands, and use a new id.",
 }
 _REMEDIES: dict[Reason | None, str] = {
     Reason.DIVERGED: "Nothing new was sent. If the code has changed, restore it. If not, something outside a step "

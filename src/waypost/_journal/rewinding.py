@@ -25,6 +25,10 @@ class Plan:
         return [call for call in self.set_aside if call.kind is Kind.MESSAGE and call.state is State.DONE]
 
     @property
+    def undos(self) -> list[Call]:
+        return [call for call in self.set_aside if call.kind is Kind.UNDO and call.stands]
+
+    @property
     def irreversible(self) -> list[Call]:
         return [call for call in self.standing if not call.ledger.has_undo]
 

@@ -1,9 +1,10 @@
 """An effect's wait for a person. The approval belongs to that one call and its recorded arguments."""
 
 import functools
+from dataclasses import replace
 
 from waypost._errors import Denied, Undecodable, Unstorable
-from waypost._journal.records import Approval, Call
+from waypost._journal.records import Call, Entry
 from waypost._journal.states import Reason, State
 from waypost._runtime import parking
 from waypost._runtime.context import Branch
@@ -41,6 +42,12 @@ async def answered(driver: Driver, branch: Branch, effect: EffectDefinition, cal
             calls.update(tx, execution.run_id, current)
         return current
 
+    def show_todays_types(entry: Entry) -> None:
+        if entry.approval and entry.approval.requested is None:
+            entry.approval.schemas, entry.approval.shapes = effect.schemas, effect.shapes_digest
+
+    if call.ledger.approval and call.ledger.approval.shapes != effect.shapes_digest:
+        execution.unsaved.append(lambda tx: calls.amend(tx, execution.run_id, call.number, show_todays_types))
     until = call.ledger.approval.expires_at if call.ledger.approval else None
     wait = Wait(Reason.APPROVAL, f"{call.name} (call {call.number}) needs approval", call.number, until)
     await parking.park(driver, execution, wait, ready)
@@ -50,18 +57,24 @@ async def answered(driver: Driver, branch: Branch, effect: EffectDefinition, cal
         return await execution.write(driver, expire, f"the expiry of {call.name}")
 
 
-async def take_corrections(
-    driver: Driver, branch: Branch, effect: EffectDefinition, call: Call, live: Arguments
-) -> None:
-    """Gives an approver's corrections their types. If they do not fit, the approval is asked for again."""
-    execution, approval = branch.execution, call.ledger.approval
-    if approval is None or approval.requested is None:
+async def confirm(driver: Driver, branch: Branch, effect: EffectDefinition, call: Call, live: Arguments) -> None:
+    """Gives an approver's corrections their types. If what would be sent is not what was approved, asks again."""
+    approval, problem = call.ledger.approval, None
+    if approval is None:
         return
-    try:
-        arguments = effect.restore_arguments(call.args or b"", live)[0]
-        call.args, call.ledger.digest = effect.store_arguments(arguments), effect.fingerprint(arguments).digest
-    except (Undecodable, Unstorable) as error:
-        call.state, call.args = State.AWAITING_APPROVAL, blobs.pack(approval.requested)
-        note = f"A correction was not taken: {error}"
-        call.ledger.approval = Approval(approval.schemas, approval.lasts_seconds, approval.expires_at, None, note)
-        await execution.save(driver, call, f"the renewed request for {call.name}", new=False)
+    requested = blobs.unpack(call.args or b"") if approval.requested is None else approval.requested
+    defaults = effect.defaults_digest(requested)
+    if defaults != approval.defaults:
+        problem = "The approval was not used: a default value of an argument that the call leaves out has changed"
+    elif approval.requested is not None and approval.shapes != effect.shapes_digest:
+        problem = "A correction was not taken: the types of the arguments have changed since it was given"
+    elif approval.requested is not None:
+        try:
+            arguments = effect.restore_arguments(call.args or b"", live)[0]
+            call.args, call.ledger.digest = effect.store_arguments(arguments), effect.fingerprint(arguments).digest
+        except (Undecodable, Unstorable) as error:
+            problem = f"A correction was not taken: {error}"
+    if problem:
+        call.state, call.args = State.AWAITING_APPROVAL, blobs.pack(requested)
+        call.ledger.approval = replace(approval, requested=None, note=problem, defaults=defaults)
+        await branch.execution.save(driver, call, f"the renewed request for {call.name}", new=False)

@@ -35,12 +35,13 @@ async def perform(
         await execution.block(driver, Reason.VERSION_MISSING, {"why": why})
 
     with context.Entering(
-        Branch(execution, context.lane(), call.inner_scope, call.number, branch.regions, call.number)
+        branch._replace(trunk=context.lane(), scope=call.inner_scope, after=call.number, child=call.number)
     ):
         outcome = await driver.invoke(lambda: pinned.function(*args, **kwargs))
     execution.check()
     if outcome.error is None:
-        await claims.catch_up(driver, execution)  # once it has finished, no replay would come to its sagas
+        # Once it has finished, no replay would come to its sagas.
+        await claims.catch_up(driver, execution, lambda saga: saga.id.startswith(call.inner_scope))
         try:
             call.outcome, outcome.value = pinned.store_result(outcome.value, call.number)
         except Unstorable as unstorable:

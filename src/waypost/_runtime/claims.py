@@ -7,12 +7,13 @@ from waypost._errors import Undecodable
 from waypost._journal import divergence
 from waypost._journal.records import Call, Entry
 from waypost._journal.replay import Request
-from waypost._journal.states import ERRORS, Kind, Reason
+from waypost._journal.states import ERRORS, Kind, Reason, State
 from waypost._runtime.context import Branch
 from waypost._runtime.drivers import Driver, holds_up_a_loop, raise_pending_cancellation
-from waypost._runtime.execution import Execution, Stillness
+from waypost._runtime.execution import Execution, OpenSaga, Stillness
 from waypost._runtime.outcomes import Outcome
 from waypost._store import calls
+from waypost._values import blobs
 from waypost._values.codec import Codec, Fingerprint
 
 NO_ARGUMENTS = Fingerprint("", {})
@@ -27,7 +28,7 @@ async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: F
     raise_pending_cancellation()
     if execution.overdue and not execution.closing:
         branch.check_open()
-        await catch_up(driver, execution)
+        await catch_up(driver, execution, lambda saga: saga.is_due(branch.lanes))
     claimed: Call | None = None
 
     def obstacles() -> Collection[Call]:
@@ -54,8 +55,8 @@ async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: F
     return claimed
 
 
-async def catch_up(driver: Driver, execution: Execution) -> None:
-    for saga in execution.overdue.copy():
+async def catch_up(driver: Driver, execution: Execution, which: Callable[[OpenSaga], bool]) -> None:
+    for saga in filter(which, execution.overdue.copy()):
         await saga.undo(driver)
 
 
@@ -65,6 +66,7 @@ def _rejoin(branch: Branch, call: Call) -> None:
 
     def rejoin(entry: Entry) -> None:
         entry.adrift, entry.bars_namesakes, entry.rejoined = False, False, last_number
+        entry.seen_before = last_number + 1
         entry.sagas, entry.saga_ended = [saga.id for saga in branch.sagas], None
 
     rejoin(call.ledger)
@@ -133,6 +135,26 @@ async def _let_earlier_effects_be_claimed(driver: Driver, execution: Execution, 
                 if not execution.replay.owes_before(call.number):
                     return
             await stillness.tick(driver, seen)
+
+
+def note_cancelled(branch: Branch, call: Call, since: float, *, new: bool) -> None:
+    """Records that a step or a wait was cut off, and after how long."""
+    execution = branch.execution
+    particulars = blobs.unpack(call.args) if call.args else {}
+    call.state = State.CANCELLED
+    call.args = blobs.pack(particulars | {"ran_seconds": execution.environment.now() - since})
+    save = calls.insert if new else calls.update
+    execution.unsaved.append(lambda tx: save(tx, execution.run_id, call))
+
+
+async def await_cancellation(driver: Driver, execution: Execution, call: Call) -> None:
+    """Whatever cancelled this call before, such as `wait_for`, gets the time to do so again."""
+    ran_seconds = blobs.unpack(call.args).get("ran_seconds") if call.args else None
+    if call.state is State.CANCELLED and ran_seconds is not None and not call.excused:
+        until = execution.environment.now() + ran_seconds * 1.1 + 0.5
+        with execution.in_flight:
+            while execution.environment.now() < until:
+                await Stillness(execution).tick(driver, execution.changed.version)
 
 
 def hand_over(branch: Branch, call: Call, outcome: Outcome) -> Outcome:

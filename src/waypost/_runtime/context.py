@@ -16,6 +16,8 @@ from waypost._runtime.engine import Lease
 from waypost._runtime.execution import Execution, Gauge
 from waypost._runtime.outcomes import Sealed
 
+_MOST_LANES = 32
+
 
 def lane() -> object:
     """The task or thread that is running."""
@@ -26,6 +28,12 @@ class Region:
     """A part of a workflow that can be over before all its branches are: a saga, or one contender in a race."""
 
     shut = False
+
+
+class Contender(Region):
+    def __init__(self, readiness: list[tuple[float, float]]) -> None:
+        self.readiness = readiness
+        """For each wait in the race that has ended: when it did, and when that was noticed."""
 
 
 class Members(Region):
@@ -46,6 +54,8 @@ class Branch(NamedTuple):
     after: int = 0
     regions: tuple[Region, ...] = ()
     child: int | None = None
+    lanes: tuple[object, ...] = ()
+    """The tasks and threads that have made calls on the way to this place."""
 
     def request(self, kind: Kind, name: str, digest: str = "") -> Request:
         request = Request(kind, name, digest, self.scope, self.after)
@@ -55,7 +65,9 @@ class Branch(NamedTuple):
         return request
 
     def passed(self, number: int) -> None:
-        place.set(Branch(self.execution, self.trunk, self.scope, number, self.regions, self.child))
+        here = lane()
+        lanes = self.lanes if self.lanes and self.lanes[-1] is here else (*self.lanes[-_MOST_LANES:], here)
+        place.set(Branch(self.execution, self.trunk, self.scope, number, self.regions, self.child, lanes))
 
     @property
     def sagas(self) -> list[Members]:

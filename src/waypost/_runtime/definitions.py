@@ -51,7 +51,7 @@ class Definition:
         self.is_async = is_async(function)
         self.signature = Signature(function, self.name)
         self.unrecorded = self.signature.check_names(unrecorded, "unrecorded=")
-        self._uncompared = self.unrecorded | self.signature.check_names(ignore, "ignore=")
+        self.uncompared = self.unrecorded | self.signature.check_names(ignore, "ignore=")
         self._match_on = None if match_on is None else Hook(match_on, self.signature, "match_on=")
         home.codec.catalog.watch(function)
 
@@ -69,8 +69,8 @@ class Definition:
         self.note_secrets(arguments)
         if self._match_on:
             arguments = {"match_on": self._match_on(arguments)}
-        elif self._uncompared:
-            arguments = {name: value for name, value in arguments.items() if name not in self._uncompared}
+        elif self.uncompared:
+            arguments = {name: value for name, value in arguments.items() if name not in self.uncompared}
         try:
             return self.home.codec.fingerprint(arguments)
         except Unstorable as error:

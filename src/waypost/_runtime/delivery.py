@@ -131,7 +131,7 @@ class Delivery:
         move = Action.SEND if entry.send_again else decide()
         if move is Action.SEND and (lacking := self.effect.restore_arguments(self.call.args or b"", self.live)[1]):
             return Stuck(f"its argument {lacking[0]} is not recorded, and no call is at hand to supply it")
-        if move is Action.SEND and not entry.send_again and self.effect.guard and self.wanted:
+        if move is Action.SEND and not entry.send_again and self.effect.guard:
             if refusal := await self.check_guard(self.driver):
                 await self._withhold(refusal)
                 return None

@@ -1,18 +1,24 @@
 """What an effect declares: its options, its hooks and its undo."""
 
+import contextlib
 import functools
+import typing
 from collections.abc import Callable, Collection
 from typing import Any
 
-from waypost._errors import Rejected, UsageError
+from waypost._errors import Rejected, Unstorable, UsageError
 from waypost._policy.durations import Duration, seconds
 from waypost._runtime.definitions import Definition, Home, WorkflowDefinition
 from waypost._runtime.keys import BusinessKey
 from waypost._runtime.outcomes import NeverRan
 from waypost._runtime.signatures import Arguments, Hook
-from waypost._values import schemas
+from waypost._values import schemas, secrets
 
 _DAY_SECONDS = 86_400.0
+
+
+def _is_secret_type(hint: object) -> bool:
+    return isinstance(hint, type) and secrets.is_secret_type(hint)
 
 
 class Sendable(Definition):
@@ -122,7 +128,27 @@ class EffectDefinition(Sendable):
     @functools.cached_property
     def schemas(self) -> dict[str, Any]:
         names = [name for name in self.signature.names if name not in self.unrecorded and name != self.signature.spread]
-        return {name: schemas.of(self.annotations.get(name, Any)) for name in names}
+        hints = {name: self.annotations.get(name, Any) for name in names}
+        secret = {name for name, hint in hints.items() if any(map(_is_secret_type, (hint, *typing.get_args(hint))))}
+        return {name: schemas.of(hint) for name, hint in hints.items() if name not in secret}
+
+    @property
+    def shapes_digest(self) -> str:
+        versions = {
+            cls.__qualname__: migration.version for cls, migration in self.home.codec.catalog.migrations.items()
+        }
+        return self.home.codec.fingerprint({"schemas": self.schemas, "versions": versions}).digest
+
+    def defaults_digest(self, passed: Collection[str]) -> str:
+        digests = []
+        for name, value in self.signature.defaults.items():
+            with contextlib.suppress(Unstorable):
+                digests += (
+                    []
+                    if name in passed or name in self.uncompared
+                    else [self.home.codec.fingerprint({name: value}).digest]
+                )
+        return self.home.codec.fingerprint({"defaults": digests}).digest
 
     def set_guard(self, function: Callable[..., Any]) -> None:
         self.guard = self._hook(self.guard, function, "guard")

@@ -53,6 +53,8 @@ def _draft(
     call.entry.handling = list(execution.calls_behind(sys.exception()))
     if effect.needs_approval(arguments):
         call.state, call.entry.approval = State.AWAITING_APPROVAL, Approval(effect.schemas, effect.approval_seconds)
+        call.entry.approval.defaults = effect.defaults_digest(arguments)
+        call.entry.approval.shapes = effect.shapes_digest
     return call
 
 
@@ -105,7 +107,7 @@ class _Passage:
             delivery.call = await approvals.answered(driver, self._branch, effect, call)
             return None
         if call.number:
-            await approvals.take_corrections(driver, self._branch, effect, call, delivery.live)
+            await approvals.confirm(driver, self._branch, effect, call, delivery.live)
             if call.state is State.AWAITING_APPROVAL:
                 return None
             await claims.account_for_effects(driver, execution, f"came to send the approved {call.name}")

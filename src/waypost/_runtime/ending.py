@@ -8,7 +8,7 @@ from typing import NoReturn
 from waypost._errors import Stale, Unstorable
 from waypost._journal import retrying, rewinding
 from waypost._journal.records import Event
-from waypost._journal.states import Reason, Status
+from waypost._journal.states import Interrupt, Reason, Status
 from waypost._runtime import claims, sagas, undoing
 from waypost._runtime.delivery import raised_at
 from waypost._runtime.drivers import Driver
@@ -28,12 +28,11 @@ async def finish(driver: Driver, execution: Execution, outcome: Outcome) -> NoRe
         raise outcome.error
     execution.closing = True
     stales = sagas.stales_in(outcome.error)
-    for saga in execution.overdue.copy():
-        if not (stales and saga.stale):
-            await saga.undo(driver)
+    await claims.catch_up(driver, execution, lambda saga: not (stales and saga.stale))
     if stales:
         await execution.land(driver)
         await execution.end(driver, functools.partial(_decide_afresh, execution, stales), Status.QUEUED)
+    await sagas.undo_abandoned(driver, execution, outcome.error)
     if outcome.error is None:
         try:
             result, outcome.value = execution.workflow.store_result(outcome.value)
@@ -66,17 +65,24 @@ async def _fail(driver: Driver, execution: Execution, error: BaseException) -> N
         with execution.lock:
             execution.replay.excuse_after(min(raised))
     await _account(driver, execution, f"raised {codec.describe(error)}")
-    outcome, where = codec.store_error(error), raised_at(error)
+    outcome, where = codec.store_error(error), raised_at(_first_leaf(error))
 
     compensated = {n for left, members in execution.saga_errors for n in members if _is_behind(left, error, set())}
 
     def fail(tx: Transaction) -> None:
+        if runs.interrupt_of(tx, execution.run_id) is Interrupt.CANCEL:  # no worker would come to a failed run
+            runs.set_status(tx, execution.run_id, Status.QUEUED)
+            return
         calls.withdraw_requests(tx, execution.run_id)
         detail = retrying.plan(calls.load(tx, execution.run_id, large_results=False), raised, escaped, compensated)
         detail |= {"by_call": bool(escaped)} | ({"note": f"Raised {where}."} if where else {})
         runs.set_status(tx, execution.run_id, Status.FAILED, None, detail, outcome=outcome)
 
     await execution.end(driver, fail, Status.FAILED)
+
+
+def _first_leaf(error: BaseException) -> BaseException:
+    return _first_leaf(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _is_behind(earlier: BaseException, error: BaseException | None, seen: set[int]) -> bool:
@@ -105,7 +111,7 @@ def _decide_afresh(execution: Execution, stales: list[Stale], tx: Transaction) -
         rewinds = (rewinds + 1) * (event.by == history.AUTOMATIC) if event.action == "rewind" else rewinds
     if plan is None:
         obstacle = "there is no read to go back to"
-    elif followed := [call for call in plan.standing if not call.ledger.adrift] + plan.messages + plan.unsettled_undos:
+    elif followed := [call for call in plan.standing if not call.ledger.adrift] + plan.messages + plan.undos:
         obstacle = f"the {followed[0].kind} {followed[0].name} (call {followed[0].number}) came after that read"
     elif rewinds >= rewinding.MAX_AUTOMATIC:
         obstacle = f"it has decided afresh {rewinds} times already"

@@ -41,11 +41,13 @@ class Wait:
     until: float | None = None
 
 
-class Overdue(Protocol):
-    """A saga whose undoing had to be left for later."""
-
+class OpenSaga(Protocol):
+    id: str
     stale: bool
+    shut: bool
+    calls: dict[int, Call]
 
+    def is_due(self, lanes: tuple[object, ...]) -> bool: ...
     async def undo(self, driver: Driver) -> None: ...
 
 
@@ -92,7 +94,11 @@ class Execution:
         self.held_back = Gauge(self)
         """Calls that wait for recorded ones to be claimed."""
         self.parked: dict[int, Wait] = {}
-        self.overdue: list[Overdue] = []
+        self.sagas: list[OpenSaga] = []
+        """Those that have neither ended well nor been undone."""
+        self.overdue: list[OpenSaga] = []
+        """Those whose undoing had to be left for later."""
+        self.undoing: set[int] = set()
 
         self.closing = False
         """The workflow has returned or raised, so no new effect starts."""
@@ -247,6 +253,8 @@ class Execution:
                 self.seal(trouble)
 
     def _release(self, tx: Transaction, *, report: bool = True) -> Situation | None:
+        if isinstance(self.trouble, SystemExit) and (run := runs.get(tx, self.run_id)):
+            runs.set_crashes(tx, run, run.crashes + 1)  # or a worker would run it again for ever
         self.lease.release(tx)
         return situations.load(tx, self.engine.store, self.run_id) if report else None
 

@@ -13,7 +13,6 @@ from waypost._store.transaction import Transaction
 IN_PROCESS_SECONDS = 60
 
 _STILL_ALONE_SECONDS = 0.01
-_STILL_BRANCHED_SECONDS = 0.25
 _URGENCY = [Reason.APPROVAL, Reason.MESSAGE, Reason.TIMER, None]
 
 
@@ -51,7 +50,7 @@ def _stillness_needed(execution: Execution) -> float:
             return _STILL_ALONE_SECONDS
         # Suspending withdraws the requests that no branch has come back for, so give a slow branch its time.
         requests = any(call.state in UNSENT for call in execution.replay.unclaimed_effects())
-    return execution.engine.patience_seconds if requests else _STILL_BRANCHED_SECONDS
+    return execution.engine.patience_seconds / (1 if requests else 4)
 
 
 def _suspend(execution: Execution, waits: list[Wait], tx: Transaction) -> None:

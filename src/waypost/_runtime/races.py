@@ -12,7 +12,7 @@ from waypost._errors import UsageError
 from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
 from waypost._runtime import claims, context
-from waypost._runtime.context import Branch, Region
+from waypost._runtime.context import Branch, Contender
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.outcomes import Outcome
 from waypost._store import calls, messages
@@ -34,9 +34,10 @@ async def _first(driver: Driver, contenders: Sequence[Any]) -> Any:
     if call is None:
         call = request.call(execution.lease.next_number(), State.RUNNING, execution.environment.now())
         await execution.save(driver, call, "the start of a race", new=True)
+    readiness: list[tuple[float, float]] = []
     lanes = {
         index: branch._replace(
-            trunk=None, scope=_scope(call, index), after=call.number, regions=(*branch.regions, Region())
+            trunk=None, scope=_scope(call, index), after=call.number, regions=(*branch.regions, Contender(readiness))
         )
         for index in range(len(contenders))
     }
@@ -46,7 +47,10 @@ async def _first(driver: Driver, contenders: Sequence[Any]) -> Any:
         _drop_losers(branch, call, winner, len(contenders))
     winner, outcome = await (_race_tasks if driver is ASYNC else _race_threads)(contenders, lanes)
     execution.check()
+    if outcome.error and not isinstance(outcome.error, Exception):  # the contender was stopped, and did not finish
+        raise outcome.error
     if call.state is not State.DONE:
+        branch.check_open()
         _drop_losers(branch, call, winner, len(contenders))
         call.state, call.outcome, call.position = State.DONE, blobs.pack(winner), execution.lease.next_position()
         await execution.save(

@@ -32,7 +32,8 @@ class Finding:
     run: str
     workflow: str
     verdict: str
-    """`ok`; `unverified` if it cannot be told; or `diverged`, `undecodable`, `version_missing` or `failed`."""
+    """`ok`; `unverified` if it cannot be told; or `diverged`, `undecodable`, `version_missing`,
+    `undo_missing` or `failed`."""
     why: str = ""
 
     @property
@@ -89,6 +90,15 @@ def _judge(home: Home, situation: Situation, recorded: list[Call]) -> tuple[str,
         return str(run.reason), report.differences(situation)
     if run.status is Status.FAILED and not run.detail.get("by_call"):
         return "failed", f"It would fail with {error_text(run.outcome)}. {run.detail.get('note', '')}".strip()
+    for call in recorded:
+        effect = home.definitions.get(("effect", call.name, ""))
+        if (
+            call.in_open_saga
+            and call.ledger.has_undo
+            and call.ledger.app == home.name
+            and not getattr(effect, "undo", None)
+        ):
+            return "undo_missing", f"Its open saga may need the undo of {call.name} (call {call.number})."
     numbers = set(run.detail.get("unclaimed", ()))
     unreached = [call for call in recorded if call.number in numbers]
     for call in unreached:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 from types import TracebackType
 
 from waypost._errors import Stale, UsageError
@@ -11,7 +12,8 @@ from waypost._journal.states import Kind
 from waypost._runtime import claims, context, undoing
 from waypost._runtime.context import Branch, Members
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, holds_up_a_loop
-from waypost._runtime.execution import TICK_SECONDS
+from waypost._runtime.execution import TICK_SECONDS, Execution, Stillness
+from waypost._runtime.outcomes import Sealed
 from waypost._store import calls
 from waypost._store.transaction import Transaction
 
@@ -35,13 +37,27 @@ class _Open(Members):
         self.outer = branch.regions
         self.outermost = not branch.sagas
         self.stale = False
+        self.lanes: tuple[object, ...] = ()
         self._undoing = self._undone = False
+        self.execution.sagas.append(self)
+
+    def contains(self, other: object) -> bool:
+        return isinstance(other, _Open) and self in other.outer
+
+    def is_due(self, lanes: tuple[object, ...]) -> bool:
+        """Whether the call being made shows that the Stale was caught. That of a sibling branch shows nothing."""
+        here = context.lane()
+        sibling = here not in self.lanes and lanes[-1:] == (here,)
+        return not (self.stale and sibling) or bool(stales_in(sys.exception()))
 
     async def end(self, driver: Driver, error: BaseException | None) -> None:
         execution = self.execution
         if execution.sealed or execution.interrupted():
             return
+        if error is None and self.shut:  # the run ended first, and is undoing it
+            raise Sealed
         if error is None:
+            execution.sagas.remove(self)
             await self._end_well(driver)
         elif isinstance(error, Exception | asyncio.CancelledError):
             with execution.lock:
@@ -82,8 +98,9 @@ class _Open(Members):
         if first:
             await self._undo_members(driver)
             self._undone = True
-            if self in execution.overdue:
-                execution.overdue.remove(self)
+            for sagas in (execution.sagas, execution.overdue):
+                if self in sagas:
+                    sagas.remove(self)
         while not self._undone and not holds_up_a_loop(driver):
             execution.check()
             await driver.wait(execution.changed, execution.changed.version, TICK_SECONDS)
@@ -114,6 +131,23 @@ class _Open(Members):
             for call in replay.unclaimed_effects():
                 if call.ledger.undoes in self.calls:
                     replay.claim_number(call.number)
+
+
+async def undo_abandoned(driver: Driver, execution: Execution, error: BaseException | None) -> None:
+    """Undoes the sagas of branches that the workflow ended without, as `gather` leaves them when one fails."""
+    stillness = Stillness(execution)
+    while stillness.seconds < execution.engine.patience_seconds / 2:
+        seen = execution.changed.version
+        while execution.sagas:
+            saga = execution.sagas[-1]
+            saga.shut = True
+            if error:
+                execution.saga_errors.append((error, saga.calls))
+            await saga.undo(driver)
+        with execution.lock:  # on a replay, a branch may still be on its way to a saga that was undone here before
+            if not any(call.kind is Kind.UNDO for call in execution.replay.owed_effects()):
+                return
+        await stillness.tick(driver, seen)
 
 
 def _close(last_number: int, entry: Entry) -> None:
@@ -152,7 +186,8 @@ class Saga:
             context.place.set(here._replace(regions=self._open.outer))
             caught = error is None or (isinstance(error, Exception) and not stales_in(error))
             if caught and not holds_up_a_loop(driver) and not here.execution.sealed:
-                await claims.catch_up(driver, here.execution)
+                await claims.catch_up(driver, here.execution, self._open.contains)
+            self._open.lanes = (*here.lanes, context.lane(), here.trunk)
             await self._open.end(driver, error)
 
 

@@ -14,7 +14,6 @@ from waypost._runtime import claims, context, parking
 from waypost._runtime.context import Branch, Inside
 from waypost._runtime.definitions import StepDefinition
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
-from waypost._runtime.execution import Stillness
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.signatures import Arguments
 from waypost._store import calls
@@ -43,8 +42,8 @@ async def record(
     earlier = await claims.admit(driver, branch, request, fingerprint)
     if earlier and earlier.state is not State.CANCELLED:
         return await claims.replayed(driver, branch, codec, earlier)
-    if earlier and not earlier.excused:
-        await _await_cancellation(driver, branch, earlier)
+    if earlier:
+        await claims.await_cancellation(driver, execution, earlier)
     if execution.environment.rehearsing:
         await parking.end_of_record(driver, execution, f"the step {name}")
 
@@ -54,7 +53,7 @@ async def record(
             first = await _invoke(driver, branch, step, name, body)
         except asyncio.CancelledError:
             if not (earlier or execution.sealed):
-                _note_cancelled(branch, request, fingerprint, started)
+                claims.note_cancelled(branch, _new_call(branch, request, fingerprint), started, new=True)
             raise
         call = earlier or _new_call(branch, request, fingerprint)
         outcome = _fill_in(call, branch, step, arguments, first)
@@ -103,21 +102,6 @@ def _fill_in(call: Call, branch: Branch, step: StepDefinition, arguments: Argume
     step.note_secrets(arguments)
     call.state, call.outcome = State.FAILED, step.home.codec.store_error(error)
     return None
-
-
-def _note_cancelled(branch: Branch, request: Request, fingerprint: Fingerprint, started: float) -> None:
-    call = _new_call(branch, request, fingerprint)
-    call.args = blobs.pack({"ran_seconds": call.at - started})
-    branch.execution.unsaved.append(functools.partial(calls.insert, run_id=branch.execution.run_id, call=call))
-
-
-async def _await_cancellation(driver: Driver, branch: Branch, call: Call) -> None:
-    """Whatever cancelled this step before, such as `wait_for`, gets the time to do so again."""
-    execution = branch.execution
-    until = execution.environment.now() + blobs.unpack(call.args or b"")["ran_seconds"] * 1.1 + 0.5
-    with execution.in_flight:
-        while execution.environment.now() < until:
-            await Stillness(execution).tick(driver, execution.changed.version)
 
 
 def _warn_of_changed_arguments(step: StepDefinition, arguments: Arguments, before: Fingerprint) -> None:

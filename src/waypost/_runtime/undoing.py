@@ -10,7 +10,7 @@ from waypost._runtime import claims, parking, settling
 from waypost._runtime.delivery import Delivery
 from waypost._runtime.drivers import Driver
 from waypost._runtime.effect_definitions import EffectDefinition
-from waypost._runtime.execution import Execution
+from waypost._runtime.execution import Execution, Stillness
 from waypost._store import calls
 from waypost._store.transaction import Transaction
 
@@ -31,7 +31,19 @@ async def settle_unclaimed(driver: Driver, execution: Execution, call: Call) -> 
 
 async def undo(driver: Driver, execution: Execution, number: int) -> None:
     """Returns once the effect does not stand, or has been left to. `driver` is a firm one."""
+    while True:  # nested sagas may fail together, and each comes to the effects that they share
+        with execution.lock:
+            if number not in execution.undoing:
+                execution.undoing.add(number)
+                break
+        await Stillness(execution).tick(driver, execution.changed.version)
+    try:
+        await _undo(driver, execution, number)
+    finally:
+        execution.undoing.discard(number)
 
+
+async def _undo(driver: Driver, execution: Execution, number: int) -> None:
     def read(number: int | None) -> Call | None:
         return execution.read(lambda tx: calls.get(tx, execution.run_id, number or 0))
 

@@ -1,5 +1,6 @@
 """`waypost.sleep` and `waypost.receive`: waits that are on record, and so need no process."""
 
+import asyncio
 import json
 from dataclasses import replace
 from datetime import datetime
@@ -11,9 +12,9 @@ from waypost._journal.report import clock
 from waypost._journal.states import Kind, Reason, State
 from waypost._policy.durations import Duration, seconds
 from waypost._runtime import claims, context, parking
-from waypost._runtime.context import Branch
+from waypost._runtime.context import Branch, Contender
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
-from waypost._runtime.execution import TICK_SECONDS, Wait
+from waypost._runtime.execution import Wait
 from waypost._runtime.outcomes import Outcome
 from waypost._store import calls, messages
 from waypost._store.transaction import Transaction, Work
@@ -21,6 +22,7 @@ from waypost._values import blobs, display, schemas
 
 T = TypeVar("T")
 
+_TURN_SECONDS = 0.1
 _OVER = (State.DONE, State.FAILED)
 
 
@@ -48,14 +50,24 @@ async def _sleep(driver: Driver, duration: Duration | datetime) -> None:
     await parking.park(
         driver, execution, Wait(Reason.TIMER, f"it sleeps until {clock(until)}", call.number, until), branch.check_open
     )
-    if len(branch.regions) > len(branch.sagas):  # in a race, a message that has also come goes first
-        with execution.in_flight:
-            await driver.wait(execution.ended, execution.ended.version, TICK_SECONDS * 2)
-    branch.check_open()
+    await _race_fairly(driver, branch, until)
     call.state, call.outcome, call.position = State.DONE, blobs.pack(None), execution.lease.next_position()
     await execution.save(driver, call, "the end of a timer", new=False)
     await claims.keep_order(driver, execution, call, replayed=False)
     claims.hand_over(branch, call, Outcome())
+
+
+async def _race_fairly(driver: Driver, branch: Branch, ended_at: float) -> None:
+    """A race that is woken late may find several of its waits over. They go on in the order in which they ended."""
+    execution = branch.execution
+    if race := next((region for region in reversed(branch.regions) if isinstance(region, Contender)), None):
+        noticed = execution.environment.now()
+        race.readiness.append((ended_at, noticed))
+        with execution.in_flight:
+            await driver.wait(execution.ended, execution.ended.version, _TURN_SECONDS)
+            ahead = sum(ended < ended_at and seen > noticed - 1 for ended, seen in race.readiness)
+            await driver.wait(execution.ended, execution.ended.version, _TURN_SECONDS * ahead)
+    branch.check_open()
 
 
 async def _receive(driver: Driver, topic: str, annotation: Any, timeout: Duration | None) -> Any:
@@ -72,7 +84,18 @@ async def _receive(driver: Driver, topic: str, annotation: Any, timeout: Duratio
         call = request.call(execution.lease.next_number(), State.WAITING, now)
         call.args = blobs.pack({"until": None if length is None else now + length, "schema": schemas.of(annotation)})
         await execution.save(driver, call, f"the wait for {topic}", new=True)
-    await _Mailbox(driver, branch, call, annotation).collect()
+    await claims.await_cancellation(driver, execution, call)
+    since = execution.environment.now()
+    if call.state is State.CANCELLED:
+        call.state = State.WAITING
+        await execution.save(driver, call, f"the wait for {topic}", new=False)
+    try:
+        await _Mailbox(driver, branch, call, annotation).collect()
+    except asyncio.CancelledError:
+        # Left as waiting, it would take on replay a message that was meant for a later call.
+        if not (execution.sealed or any(region.shut for region in branch.regions) or call.state in _OVER):
+            claims.note_cancelled(branch, call, since, new=False)
+        raise
     await claims.keep_order(driver, execution, call, replayed=False)
     return claims.hand_over(branch, call, await claims.read(driver, execution, codec, call)).unwrap()
 
@@ -95,6 +118,7 @@ class _Mailbox:
                 wait = Wait(Reason.MESSAGE, f"it needs a message on {call.name}", call.number, self._until)
                 await parking.park(self._driver, execution, wait, self._next)
             message = self._next()
+            await _race_fairly(self._driver, self._branch, message.sent_at if message else self._until or 0)
             with execution.in_flight:
                 await (self._take(message) if message else self._time_out())
 

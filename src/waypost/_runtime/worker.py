@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from waypost._errors import RunStopped, StoreError, WaypostError
 from waypost._journal.records import Run
@@ -17,7 +19,9 @@ from waypost._store import runs
 from waypost._store.transaction import Transaction
 
 _POLL_SECONDS = 0.1
-_REST_SECONDS = 5
+_REST_SECONDS = 1
+_ISOLATION_SECONDS = 30
+_Key: TypeAlias = tuple[int, str]
 
 _log = logging.getLogger("waypost")
 
@@ -32,8 +36,8 @@ class Worker:
     def __init__(self, homes: Sequence[Home], concurrency: int) -> None:
         self._homes = homes
         self._concurrency = concurrency
-        self._driving: dict[tuple[int, str], asyncio.Task[None]] = {}
-        self._isolating = False
+        self._driving: dict[_Key, asyncio.Task[None]] = {}
+        self._suspected_since: dict[_Key, float] = {}
 
     async def work(self, *, drain: bool) -> None:
         """Works until it is cancelled, or with `drain` until nothing is ready. Its runs are left resumable."""
@@ -49,34 +53,43 @@ class Worker:
                 await asyncio.wait(list(self._driving.values()))
 
     def _start_due(self) -> bool:
+        """A run whose last owner died may be what killed it, so until it makes progress it gets no company."""
+        found = [entry for home in self._homes for entry in self._due(home)]
+        now = time.monotonic()
+        suspects = [key for key, run, _ in found if run.crashes and run.status is Status.RUNNING]
+        self._suspected_since = {key: self._suspected_since.get(key, now) for key in suspects}
         started = False
-        for home in self._homes:
-            for run, workflow in self._due(home):
-                key = id(home), run.id
-                # A run whose last owners died may be what killed them, so it gets no company to take with it.
-                suspect = run.crashes > 0 and run.status is Status.RUNNING
-                if self._isolating or (suspect and self._driving and key not in self._driving):
-                    return started
-                if key not in self._driving and len(self._driving) < self._concurrency:
-                    self._driving[key] = asyncio.create_task(self._drive(key, run, workflow))
-                    self._isolating, started = suspect, True
+        for key, run, workflow in sorted(
+            found, key=lambda entry: (entry[0] not in self._driving, entry[0] not in suspects)
+        ):
+            isolated = key in suspects and now < self._suspected_since[key] + _ISOLATION_SECONDS
+            if key not in self._driving and len(self._driving) < (1 if isolated else self._concurrency):
+                self._driving[key] = asyncio.create_task(self._drive(key, run, workflow))
+                self._suspected_since[key], started = now, True
+            if isolated:
+                break
         return started
 
-    def _due(self, home: Home) -> list[tuple[Run, WorkflowDefinition]]:
+    def _due(self, home: Home) -> list[tuple[_Key, Run, WorkflowDefinition]]:
+        """With those that this worker is driving."""
         engine = home.engine()
         known = {key: w for key, w in drivable(home).items() if not w.unrecorded.intersection(w.signature.required)}
 
+        def is_mine_or_free(run: Run, now: float) -> bool:
+            return (id(home), run.id) in self._driving or not (engine.is_taken(run, now) or engine.is_reserved(run.id))
+
         def find(tx: Transaction) -> list[Run]:
             found = runs.due(tx, home.name, list(known), 2 * self._concurrency) if known else []
-            return [run for run in found if not engine.is_taken(run, tx.now) and not engine.is_reserved(run.id)]
+            return [run for run in found if is_mine_or_free(run, tx.now)]
 
         try:
-            return [(run, known[run.workflow, run.version]) for run in engine.store.read(find)]
+            by_name = {name: workflow for (name, _), workflow in known.items()}  # the run picks its own version
+            return [((id(home), run.id), run, by_name[run.workflow]) for run in engine.store.read(find)]
         except StoreError as error:
             _log.warning("%s", error)
             return []
 
-    async def _drive(self, key: tuple[int, str], run: Run, workflow: WorkflowDefinition) -> None:
+    async def _drive(self, key: _Key, run: Run, workflow: WorkflowDefinition) -> None:
         try:
             outcome: object
             if workflow.is_async:
@@ -92,7 +105,6 @@ class Worker:
             await asyncio.sleep(_REST_SECONDS)
         finally:
             del self._driving[key]
-            self._isolating = False
 
 
 async def _in_thread(runner: Runner, run: Run) -> object:

@@ -20,7 +20,7 @@ def _pending(tx: Transaction, store: Store, run_id: str, number: int) -> tuple[R
     if call is None or call.state is not State.AWAITING_APPROVAL or call.ledger.approval is None:
         pending = [str(other.number) for owner, other in calls.awaiting_approval(tx) if owner == run.id]
         found = f"is {call.name}, which is {call.state}" if call else "does not exist, or was set aside"
-        if call and call.entry and call.entry.decisions:
+        if call and call.entry and call.entry.decisions and not call.entry.withdrawn:
             found += f" after the decision of {call.entry.decisions[-1].by}"
         raise UsageError(f"Call {number} of run {run.id} {found} (awaiting approval: {', '.join(pending) or 'none'}).")
     approval = call.ledger.approval
@@ -42,7 +42,10 @@ def approve(
     requested = blobs.unpack(call.args or b"")
     for name, tree in changes.items():
         if name not in approval.schemas and name not in requested:
-            raise UsageError(f"{call.name} has no argument {name!r} to correct; it has {', '.join(approval.schemas)}.")
+            names = ", ".join(approval.schemas | requested) or "none"
+            raise UsageError(f"{call.name} has no argument {name!r} that can be corrected; it has: {names}.")
+        if isinstance(requested.get(name), dict) and requested[name].get("$") == "secret":
+            raise UsageError(f"{name} is a secret, which is never stored, so it cannot be corrected.")
         if problem := schemas.mismatch(approval.schemas.get(name, {}), display.plain(tree)):
             raise UsageError(f"The correction of {name} does not fit {call.name}: {problem}.")
     if changes:
@@ -64,11 +67,11 @@ def deny(tx: Transaction, store: Store, run_id: str, number: int, decision: Deci
 
 def send(tx: Transaction, store: Store, run_id: str, topic: str, value: Tree, sender_id: str | None) -> bool:
     run, child = situations.find(tx, store, run_id)
-    if sender_id is not None and messages.was_sent(tx, run.id, topic, sender_id):
+    scope = child.inner_scope if child else ""
+    if sender_id is not None and messages.was_sent(tx, run.id, topic, scope, sender_id):
         return False
     if run.status in FINAL or (child and child.state in (State.DONE, State.CANCELLED)):
         raise UsageError(f"Run {run_id} has ended, so nothing would read the message.")
-    scope = child.inner_scope if child else ""
     receives = [
         call for call in calls.named(tx, run.id, Kind.MESSAGE, topic, State.WAITING) if call.scope.startswith(scope)
     ]

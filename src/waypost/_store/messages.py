@@ -4,9 +4,9 @@ from waypost._journal.records import Message
 from waypost._store.transaction import Transaction, escape, unescape
 
 
-def was_sent(tx: Transaction, run_id: str, topic: str, sender_id: str) -> bool:
-    sql = "SELECT 1 FROM waypost_messages WHERE run = ? AND topic = ? AND sender_id = ?"
-    return tx.execute(sql, (run_id, escape(topic), escape(sender_id))).fetchone() is not None
+def was_sent(tx: Transaction, run_id: str, topic: str, scope: str, sender_id: str) -> bool:
+    sql = "SELECT 1 FROM waypost_messages WHERE run = ? AND topic = ? AND scope = ? AND sender_id = ?"
+    return tx.execute(sql, (run_id, escape(topic), scope, escape(sender_id))).fetchone() is not None
 
 
 def add(tx: Transaction, run_id: str, topic: str, scope: str, sender_id: str | None, value: bytes) -> None:
@@ -47,4 +47,6 @@ def put_back(tx: Transaction, run_id: str, call: int) -> None:
 
 
 def refuse(tx: Transaction, run_id: str, number: int, why: str) -> None:
-    tx.execute("UPDATE waypost_messages SET refusal = ? WHERE run = ? AND number = ?", (escape(why), run_id, number))
+    """Its sender's id is freed, so that it can be sent again in a better form."""
+    sql = "UPDATE waypost_messages SET refusal = ?, sender_id = NULL WHERE run = ? AND number = ?"
+    tx.execute(sql, (escape(why), run_id, number))

@@ -73,7 +73,8 @@ _FIRST = (
         PRIMARY KEY (run, number)
     )""",
     "CREATE INDEX waypost_messages_unread ON waypost_messages (run, topic, number) WHERE read_by IS NULL",
-    "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, topic, sender_id) WHERE sender_id IS NOT NULL",
+    "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, topic, scope, sender_id) "
+    "WHERE sender_id IS NOT NULL",
     """CREATE TABLE waypost_history (
         run TEXT NOT NULL,
         number INTEGER NOT NULL,

@@ -41,7 +41,7 @@ def newest(tx: Transaction, status: Status | None, limit: int | None) -> list[Ru
 
 def due(tx: Transaction, app: str, workflows: list[tuple[str, str]], limit: int) -> list[Run]:
     """Runs of these workflows and versions whose time has come or that are queued, and all that are running."""
-    known = " OR ".join(["workflow = ? AND version = ?"] * len(workflows))
+    known = " OR ".join(["workflow = ? AND (version = ? OR interrupt = 'cancel')"] * len(workflows))
     values = [escape(app), *(escape(part) for workflow in workflows for part in workflow)]
     select = f"SELECT {_FIELDS}, NULL FROM waypost_runs WHERE app = ? AND ({known})"
     rows = [

@@ -105,7 +105,7 @@ class Catalog:
         if len(moved) == 1:
             return moved.pop()
         raise Undecodable(
-            f"it holds a {qualname} (from {module}), and the app has no such class; "
+            f"it holds an object of class {qualname} (from {module}), and the app has no such class; "
             f"if it was renamed, add app.register(NewName, formerly={qualname!r})"
         )
 

@@ -63,7 +63,7 @@ def _member(cls: type, member: str | int) -> Any:
 
 def _custom(cls: type, plain: Any, catalog: Catalog) -> Any:
     if cls not in catalog.custom:
-        raise Undecodable(f"it holds a {cls.__qualname__}, which is no longer registered with decode=")
+        raise Undecodable(f"it holds one {cls.__qualname__}, which is no longer registered with decode=")
     try:
         value = catalog.custom[cls].decode(plain)
     except Exception as error:
@@ -111,7 +111,7 @@ def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[
     """The class's fields as it is declared today. It may have gained some that have defaults."""
     hint = f"; add app.register({cls.__qualname__}, migrate=...)"
     if gone := [name for name in stored if name not in defaults]:
-        raise Undecodable(f"it holds a {cls.__qualname__} with the field {gone[0]}, which it no longer has{hint}")
+        raise Undecodable(f"it holds one {cls.__qualname__} with the field {gone[0]}, which it no longer has{hint}")
     fields = {}
     for name, default in defaults.items():
         if name in stored:
@@ -119,7 +119,7 @@ def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[
         elif default:
             fields[name] = default()
         else:
-            raise Undecodable(f"it holds a {cls.__qualname__} without the field {name}, which has no default{hint}")
+            raise Undecodable(f"it holds one {cls.__qualname__} without the field {name}, which has no default{hint}")
     return fields
 
 

@@ -48,7 +48,8 @@ def describe(error: BaseException) -> str:
 
 
 def describe_record(record: Tree) -> str:
-    return _headline(record["classes"][0].partition(":")[2], record["message"])
+    members = "; ".join(map(describe_record, record.get("members", [])[:3]))
+    return _headline(record["classes"][0].partition(":")[2], members or record["message"])
 
 
 def _headline(qualname: str, message: str) -> str:

@@ -1,12 +1,17 @@
 """JSON Schemas for annotations. A run stores them, so that an answer can be checked where no code is loaded."""
 
+import functools
 import json
 import types
 import typing
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from typing import Any
+from uuid import UUID
 
 from waypost._values.catalog import is_model
 
+_FORMATS = {"date": date, "time": time, "date-time": datetime, "duration": timedelta, "uuid": UUID}
 _DECIMAL = {"type": ["string", "number"], "pattern": r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"}
 
 
@@ -14,10 +19,12 @@ def of(annotation: Any) -> dict[str, Any]:
     """An annotation that has no schema allows anything here, and is checked when the run reads the answer."""
     if annotation is Any:
         return {}
+    if annotation in (datetime, time):  # msgspec gives these a format only when they must have a zone
+        return {"type": "string", "format": "date-time" if annotation is datetime else "time"}
     import msgspec  # slow to import
 
     try:
-        schema: dict[str, Any] = _tightened(msgspec.json.schema(annotation, schema_hook=_of_other_class))
+        schema: dict[str, Any] = _bare(_tightened(msgspec.json.schema(annotation, schema_hook=_of_other_class)))
         json.dumps(schema, allow_nan=False)
     except Exception:
         if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
@@ -34,6 +41,21 @@ def _of_other_class(cls: Any) -> dict[str, Any]:
     return {**cls.model_json_schema(), "$id": f"urn:waypost:model:{cls.__name__}"}
 
 
+def _bare(schema: Any, *, names: bool = False) -> Any:
+    """Without default values and prose, where a credential might be. With `names`, the keys are those of fields."""
+    if isinstance(schema, list):
+        return [_bare(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: part
+        if key in ("const", "enum") and not names
+        else _bare(part, names=not names and key in ("properties", "$defs"))
+        for key, part in schema.items()
+        if names or key not in ("default", "examples", "description")
+    }
+
+
 def _tightened(schema: Any) -> Any:
     """Makes msgspec's schema say what `conversion.convert` does."""
     if isinstance(schema, list):
@@ -46,18 +68,26 @@ def _tightened(schema: Any) -> Any:
     return {key: _tightened(part) for key, part in schema.items()} | closed
 
 
+def _reads_as(convert: Callable[[str, type], object], kind: type, value: object) -> bool:
+    return not isinstance(value, str) or convert(value, kind) is not None
+
+
 def mismatch(schema: dict[str, Any], value: Any) -> str | None:
     """What is wrong with the plain JSON `value`, if anything."""
     if not schema:
         return None
     import jsonschema  # slow to import
+    import msgspec
     import referencing
 
+    formats = jsonschema.FormatChecker([])
+    for name, kind in _FORMATS.items():
+        formats.checks(name, msgspec.ValidationError)(functools.partial(_reads_as, msgspec.convert, kind))
     draft = jsonschema.Draft202012Validator
     whole_only = draft.TYPE_CHECKER.redefine("integer", lambda _, number: type(number) is int)
     # The empty registry keeps a stored reference from being fetched.
     validator = jsonschema.validators.extend(draft, type_checker=whole_only)(  # type: ignore[no-untyped-call]
-        schema, registry=referencing.Registry(), format_checker=jsonschema.FormatChecker(["date", "uuid"])
+        schema, registry=referencing.Registry(), format_checker=formats
     )
     error = jsonschema.exceptions.best_match(validator.iter_errors(value))
     if error is None:
