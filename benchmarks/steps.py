@@ -118,7 +118,7 @@ def many_runs():
 
 
 def importing():
-    compileall.compile_dir(Path(waypost.__file__).parent, quiet=1)  # as an installed package is
+    compileall.compile_dir(Path(waypost.__file__).parent, quiet=1, force=True)  # as an installed package is
     code = (
         "import time; start = time.perf_counter(); import waypost; ms = (time.perf_counter() - start) * 1000;"
         "print(ms, next(int(line.split()[1]) for line in open('/proc/self/status') if line.startswith('VmHWM')))"

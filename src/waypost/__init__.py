@@ -3,8 +3,10 @@
 from waypost._app import App
 from waypost._client import Client, Explanation
 from waypost._errors import (
+    BreakerOpen,
     Conflict,
     Denied,
+    InvalidOutput,
     Rejected,
     RunBlocked,
     RunCancelled,
@@ -19,14 +21,20 @@ from waypost._errors import (
     UsageError,
     WaypostError,
 )
+from waypost._policy.breakers import Breaker
+from waypost._policy.budgets import Budget
+from waypost._policy.classes import ErrorClass
+from waypost._policy.retries import Retry
 from waypost._protocols import Effect, Step, Workflow
+from waypost._runtime.attempts import Attempt, attempts
 from waypost._runtime.chance import now, random, uuid
 from waypost._runtime.context import bundle, idempotency_key, run_id
 from waypost._runtime.delivery import Happened
 from waypost._runtime.emitting import emit, emit_sync
 from waypost._runtime.races import first, first_sync
 from waypost._runtime.rehearsal import Finding
-from waypost._runtime.sagas import saga
+from waypost._runtime.sagas import Standing, saga
+from waypost._runtime.tries import Try, current_try, spend
 from waypost._runtime.waits import receive, receive_sync, sleep, sleep_sync
 from waypost._steering.listing import RunSummary
 from waypost._steering.rewinds import History, Rewind
@@ -34,15 +42,22 @@ from waypost._values.secrets import Secret
 
 __all__ = [
     "App",
+    "Attempt",
+    "Breaker",
+    "BreakerOpen",
+    "Budget",
     "Client",
     "Conflict",
     "Denied",
     "Effect",
+    "ErrorClass",
     "Explanation",
     "Finding",
     "Happened",
     "History",
+    "InvalidOutput",
     "Rejected",
+    "Retry",
     "Rewind",
     "RunBlocked",
     "RunCancelled",
@@ -52,15 +67,19 @@ __all__ = [
     "RunWaiting",
     "Secret",
     "Stale",
+    "Standing",
     "Step",
     "StoreError",
+    "Try",
     "Undecodable",
     "UnknownRun",
     "Unstorable",
     "UsageError",
     "WaypostError",
     "Workflow",
+    "attempts",
     "bundle",
+    "current_try",
     "emit",
     "emit_sync",
     "first",
@@ -74,5 +93,6 @@ __all__ = [
     "saga",
     "sleep",
     "sleep_sync",
+    "spend",
     "uuid",
 ]

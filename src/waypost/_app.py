@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from waypost import _handles
 from waypost._errors import UsageError
 from waypost._home import Home
+from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import Duration, seconds
 from waypost._protocols import (
     Effect,
@@ -18,8 +19,9 @@ from waypost._protocols import (
     WorkflowDecorator,
     WorkflowOptions,
 )
-from waypost._runtime.definitions import StepDefinition, WorkflowDefinition
+from waypost._runtime.definitions import WorkflowDefinition
 from waypost._runtime.effect_definitions import EffectDefinition
+from waypost._runtime.step_definitions import StepDefinition
 from waypost._store import urls
 from waypost._values.catalog import Custom, is_model, is_named_tuple
 from waypost._values.migration import Migration
@@ -35,7 +37,8 @@ class App:
     `store` is a path or URL; without it, `$WAYPOST_STORE` is used, and else `.waypost/state.db`. `bundle` is stored
     with each new run, which sees those values for its whole life. `lease` is how long an owner may be silent before
     another takes its runs; without it, `$WAYPOST_LEASE` is used, and else 15 seconds. `patience` is how long a replay
-    may stand still, with recorded calls unclaimed, before its run is blocked as diverged.
+    may stand still, with recorded calls unclaimed, before its run is blocked as diverged. `classify` gives the class of
+    a step's error, or None to leave that to Waypost.
     """
 
     def __init__(
@@ -46,15 +49,18 @@ class App:
         bundle: Mapping[str, Any] | None = None,
         lease: Duration | None = None,
         patience: Duration = 3,
+        classify: Callable[[Exception], ErrorClass | str | None] | None = None,
     ) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 256:
             raise UsageError(f"The name of an app is a string of 1 to 256 characters, not {name!r:.80}.")
         if bundle is not None and not (isinstance(bundle, Mapping) and all(isinstance(key, str) for key in bundle)):
             raise UsageError(f"bundle= is a mapping of names to values, not a {type(bundle).__name__} like this one.")
+        if classify is not None and not callable(classify):
+            raise UsageError(f"classify= is a function of the error, not {classify!r}.")
         address = None if store is None else urls.parse(store)
         lease_seconds = None if lease is None else seconds(lease, "lease=")
         self._home = Home(name, address, dict(bundle or {}), lease_seconds, seconds(patience, "patience="))
-        self._home.app = self
+        self._home.app, self._home.classify = self, classify
         for value in self._home.bundle.values():
             self._home.codec.catalog.admit(type(value))
 

@@ -54,6 +54,18 @@ class Stale(WaypostError):
         self.read = read
 
 
+class InvalidOutput(WaypostError, ValueError):
+    """A step's result is no good. A failed `check=` raises this, and so may the step. The next try can see it."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class BreakerOpen(WaypostError):
+    """A step was not tried, as its breaker is open."""
+
+
 class RunStopped(WaypostError):
     """A run ended or paused without a result. `reason` is the word that `waypost explain` gives, if any."""
 

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 from waypost._errors import RunFailed, UsageError
 from waypost._protocols import SendOptions, Workflow, check_options
 from waypost._runtime import children, context, effects, guards, steps
-from waypost._runtime.definitions import Definition, StepDefinition, WorkflowDefinition
+from waypost._runtime.definitions import Definition, WorkflowDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.running import Runner
+from waypost._runtime.step_definitions import StepDefinition
 
 _Perform: TypeAlias = Callable[[Driver, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Outcome]]
 

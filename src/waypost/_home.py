@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from waypost import _handles
 from waypost._errors import UsageError
+from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import seconds
 from waypost._protocols import check_options
 from waypost._runtime.definitions import Definition
@@ -39,6 +40,7 @@ class Home:
         self.address = address
         self.bundle = bundle
         self.patience_seconds = patience_seconds
+        self.classify: Callable[[Exception], ErrorClass | str | None] | None = None
         self.codec = Codec()
         self.environment = Environment()
         self.definitions: dict[tuple[str, str, str], Definition] = {}

@@ -1,10 +1,14 @@
 """The types that users see for decorated functions and their options."""
 
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
 
 from waypost._errors import UsageError
+from waypost._policy.breakers import Breaker
+from waypost._policy.budgets import Budget
+from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import Duration
+from waypost._policy.retries import Retry
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,10 +31,16 @@ class _Matching(_Named, total=False):
 class WorkflowOptions(_Matching, total=False):
     version: str
     on: str | Collection[str]
+    budget: Budget | None
 
 
 class StepOptions(_Matching, total=False):
     timeout: Duration | None
+    retries: int | Retry
+    check: Callable[..., Any] | None
+    fallback: Callable[..., Any] | Sequence[Callable[..., Any]]
+    breaker: Breaker | None
+    classify: Callable[[Exception], ErrorClass | str | None] | None
 
 
 class SendOptions(_Named, total=False):

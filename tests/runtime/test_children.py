@@ -9,7 +9,7 @@ AGENT = """
     @app.effect
     async def mail(to): note("mail", to)
 
-    @app.step
+    @app.step(retries=0)
     async def flaky(to):
         if notes("down"):
             raise ConnectionError

@@ -337,7 +337,7 @@ def test_a_growing_history_costs_a_step_no_storage(sync_project):
 FAILING = (
     TOOLS
     + """
-    @app.step
+    @app.step(retries=0)
     async def flaky():
         note("tries")
         if not notes("mended"):
@@ -422,7 +422,7 @@ def test_a_failure_in_one_branch_waits_for_the_effect_of_another(async_project):
 
 def test_a_step_that_runs_out_of_time_records_a_timeout(project):
     project.write("""
-        @app.step(timeout=0.05)
+        @app.step(timeout=0.05, retries=0)
         async def slow(): await nap(1)
 
         @app.workflow

@@ -6,7 +6,7 @@ from typing import Any
 
 from waypost._errors import Undecodable
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Call, Run, child_id
+from waypost._journal.records import Call, Run, child_id, failures_of
 from waypost._journal.states import ERRORS, Kind, State, Status
 from waypost._values import blobs, display, failures
 from waypost._values.secrets import Scrubber
@@ -67,6 +67,7 @@ def of_situation(situation: Situation) -> dict[str, Any]:
         "result": _shown(tree_of(run.outcome)) if run.status is Status.COMPLETED else None,
         "error": error_text(run.outcome) if run.status is Status.FAILED else None,
         "owner": run.owner.partition(" ")[2] if run.owner and situation.live else None,
+        "spent": {"tokens": run.tokens, "cost": run.cost},
         "version": run.version,
         "source_digest": run.source_digest,
         "calls": [
@@ -88,6 +89,11 @@ def of_call(call: Call, root_id: str) -> dict[str, Any]:
         "at": timestamp(call.at),
         "error": error_text(call.outcome) if call.state in ERRORS else None,
     }
+    if call.kind is Kind.STEP:
+        found["failures"] = [
+            {"error": f.error, "class": f.error_class, "strategy": f.strategy, "due": timestamp(f.due)}
+            for f in failures_of(call)
+        ]
     if call.kind is Kind.CHILD:
         found["run"] = child_id(root_id, call.number)
     if call.kind in (Kind.TIMER, Kind.MESSAGE):

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from waypost._errors import UsageError
+from waypost._errors import Undecodable, UsageError
 from waypost._journal.states import STANDING, Interrupt, Kind, Reason, State, Status
+from waypost._values import blobs
 
 MAX_ID_CHARACTERS = 256
 MAX_CRASHES = 5
@@ -52,6 +53,9 @@ class Run:
     lease_until: float = 0.0
     crashes: int = 0
     """Owners that died since the last new outcome."""
+    tokens: int = 0
+    cost: str = "0"
+    """With `tokens`, all that its steps have reported, on every branch. A decimal."""
     parent: str | None = None
     """Only where a report shows a child as a run."""
 
@@ -200,6 +204,26 @@ class Call:
     def inner_scope(self) -> str:
         """What the scopes of the calls inside a child or a race start with."""
         return f"{self.scope}{self.number}/"
+
+
+@dataclass(slots=True)
+class Failure:
+    """A try of a step that failed, and what was done about it."""
+
+    started: float
+    error: str
+    error_class: str
+    strategy: str
+    due: float | None
+    """When the next try may start, if there is to be one."""
+
+
+def failures_of(call: Call) -> list[Failure]:
+    try:
+        particulars = blobs.unpack(call.args) if call.kind is Kind.STEP and call.args else {}
+    except Undecodable:
+        return []
+    return [Failure(**failure) for failure in particulars.get("failures", ())]
 
 
 def child_id(run_id: str, number: int) -> str:

@@ -1,11 +1,12 @@
 """A run's situation as text for the person on call."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from waypost._journal.documents import error_text, previews, tree_of
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Call
+from waypost._journal.records import Call, failures_of
 from waypost._journal.states import ERRORS, UNSENT, Interrupt, Kind, Reason, State, Status, Verdict
 from waypost._values.display import preview, printable
 
@@ -26,6 +27,7 @@ _REMEDIES: dict[Reason | None, str] = {
     Reason.UNDECODABLE: "Nothing is lost. Mend the cause, then resume.",
     Reason.CRASH_LOOP: "Find what kills the process (memory, a fatal signal, os._exit). Resuming tries once more.",
     Reason.VERSION_MISSING: "Declare that version beside the new one, or move the run with `waypost upgrade`.",
+    Reason.OVER_BUDGET: "Raise the workflow's budget= and resume, or cancel the run.",
     Reason.UNDO_FAILED: "--happened says that you undid it by hand, and --abandon lets the effect stand.",
 }
 _PAST = {
@@ -44,7 +46,7 @@ def report(situation: Situation, *, everything: bool = False) -> str:
         "Undone": rows(situation.in_state(State.UNDONE), most),
         "Did not finish": rows(situation.in_state(*ERRORS, State.CANCELLED, State.RUNNING), most),
         "Being sent": rows(situation.in_state(State.SENDING), most),
-        "Waiting": _stories(situation, situation.in_state(*UNSENT, State.WAITING), most, _about_wait),
+        "Waiting": _stories(situation, situation.in_state(*UNSENT, State.WAITING, State.RETRYING), most, _about_wait),
         "Messages not taken": _messages(situation, most),
         "In doubt": _stories(situation, situation.in_state(State.IN_DOUBT), most, _about_doubt),
         "Cause": _cause(situation),
@@ -120,7 +122,7 @@ def rows(calls: Sequence[Call], most: int) -> Iterator[str]:
         effects = sum(call.entry is not None for call in calls) - sum(call.entry is not None for call in shown)
         yield f"({hidden} more, {effects} of them effects; --all lists them)"
     for call in shown:
-        yield row(call) + _outcome(call)
+        yield row(call) + _outcome(call) + _recovery(call)
 
 
 def _number(call: Call) -> int:
@@ -155,6 +157,11 @@ def _outcome(call: Call) -> str:
     return shown + (f" ({'; '.join(notes)})" if notes else "")
 
 
+def _recovery(call: Call) -> str:
+    kinds = Counter(f"{failure.error_class}: {failure.strategy}".replace("_", " ") for failure in failures_of(call))
+    return f" [{'; '.join(kind + f' x{count}' * (count > 1) for kind, count in kinds.items())}]" if kinds else ""
+
+
 def _stories(
     situation: Situation, calls: Sequence[Call], most: int, about: Callable[[Situation, Call], Iterable[str]]
 ) -> Iterator[str]:
@@ -166,6 +173,10 @@ def _stories(
 
 
 def _about_wait(situation: Situation, call: Call) -> Iterator[str]:
+    if failures := failures_of(call):
+        yield f"Try {len(failures)} raised {failures[-1].error[:200]}{_recovery(call)}"
+        yield f"The next is due at {clock(failures[-1].due or call.at)}."
+        return
     if not (call.entry and (approval := call.entry.approval)):
         until = (tree_of(call.args) or {}).get("until")
         yield f"Since {clock(call.at)}{f', until {clock(until)}' if until else ''}."

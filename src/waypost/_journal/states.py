@@ -31,6 +31,7 @@ class Reason(StrEnum):
     VERSION_MISSING = "version_missing"
     STALE = "stale"
     UNDO_FAILED = "undo_failed"
+    OVER_BUDGET = "over_budget"
 
 
 class Interrupt(StrEnum):
@@ -72,6 +73,7 @@ class State(StrEnum):
     UNDONE = "undone"
     # Only for calls that are no effects:
     FAILED = "failed"
+    RETRYING = "retrying"
     WAITING = "waiting"
     RUNNING = "running"
     CANCELLED = "cancelled"

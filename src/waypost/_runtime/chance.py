@@ -27,7 +27,7 @@ def uuid() -> UUID:
 
 def random() -> float:
     """A random number from 0 up to 1. A replay gets the value that the first execution got."""
-    return float(_drawn("random", lambda world: (int.from_bytes(world.entropy(8)) >> 11) / 2**53))
+    return float(_drawn("random", lambda world: world.random()))
 
 
 def _drawn(name: str, draw: Callable[[Environment], Any]) -> Any:

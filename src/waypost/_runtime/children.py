@@ -75,6 +75,7 @@ async def _skip(driver: Driver, branch: Branch, child: Call) -> None:
     execution = branch.execution
     with execution.lock:
         effects = [call for call in execution.replay.claim_scope(child.inner_scope) if call.entry]
+        execution.undone.update(call.number for call in effects if call.state is State.UNDONE)
         for saga in branch.sagas:
             saga.calls |= {call.number: call for call in effects if call.kind is not Kind.UNDO}
     execution.changed.notify()

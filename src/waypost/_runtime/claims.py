@@ -47,12 +47,24 @@ async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: F
         await clear(driver, execution, obstacles, lambda left: divergence.between(request, fingerprint, left))
     if claimed is None:
         await execution.heed(driver)
+        if execution.workflow.budget:
+            await keep_to_budget(driver, execution, new_call=True)
         return None
     if claimed.entry and claimed.entry.adrift:
         _rejoin(branch, claimed)
     if execution.changed.listeners and execution.replay.cleared(claimed):
         execution.changed.notify()
     return claimed
+
+
+async def keep_to_budget(driver: Driver, execution: Execution, *, new_call: bool) -> None:
+    lease, budget = execution.lease, execution.workflow.budget
+    if budget and not execution.environment.rehearsing:
+        # Calls that are in flight have no number yet, and count too.
+        made = lease.last_number + execution.in_flight.count if new_call else 0
+        age = execution.environment.now() - lease.created_at
+        if why := budget.exhausted(calls=made, age_seconds=age, tokens=lease.spent[0], cost=lease.spent[1]):
+            await execution.block(driver, Reason.OVER_BUDGET, {"why": why})
 
 
 async def catch_up(driver: Driver, execution: Execution, which: Callable[[OpenSaga], bool]) -> None:
@@ -107,7 +119,7 @@ async def account_for_effects(driver: Driver, execution: Execution, what_happene
 async def read(driver: Driver, execution: Execution, codec: Codec, call: Call, annotation: Any = Any) -> Outcome:
     """Decodes the outcome of a call, or blocks the run."""
     try:
-        if call.state in ERRORS:
+        if call.state in ERRORS or call.state is State.RETRYING:
             return Outcome(error=codec.load_error(call.outcome or b""))
         return Outcome(codec.load(call.outcome or b"", annotation))
     except Undecodable as error:

@@ -93,6 +93,7 @@ class Inside(NamedTuple):
     child: int | None = None
     effect: Call | None = None
     may_run_workflows: bool = False
+    tries: object = None
 
 
 place: ContextVar[Branch | Inside | None] = ContextVar("waypost", default=None)

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 
 from waypost._errors import Unstorable, UsageError
 from waypost._journal.records import check_topic
-from waypost._policy.durations import Duration, seconds
+from waypost._policy.budgets import Budget
+from waypost._policy.classes import ErrorClass
 from waypost._runtime.engine import Engine
 from waypost._runtime.signatures import Arguments, Hook, Signature, is_async
 from waypost._values import annotations, blobs, secrets
@@ -25,6 +26,7 @@ class Home(Protocol):
     codec: Codec
     bundle: Mapping[str, Any]
     patience_seconds: float
+    classify: Callable[[Exception], ErrorClass | str | None] | None
     definitions: "dict[tuple[str, str, str], Definition]"
     """By kind, name and version, with the latest last."""
 
@@ -126,12 +128,15 @@ class WorkflowDefinition(Definition):
         *,
         version: str = "",
         on: str | Collection[str] = (),
+        budget: Budget | None = None,
         **options: Any,
     ) -> None:
         super().__init__(home, function, **options)
         if not isinstance(version, str) or len(version) > 256:
             raise UsageError(f"version= of {self.name} is a string of at most 256 characters, not {version!r:.80}.")
-        self.version = version
+        if budget is not None and not isinstance(budget, Budget):
+            raise UsageError(f"budget= of {self.name} is a waypost.Budget, not {budget!r}.")
+        self.version, self.budget = version, budget
         self.topics = [check_topic(topic) for topic in (on if isinstance(on, list | tuple | set) else [on])]
         if self.topics and not (self.signature.names and self.signature.required in ([], self.signature.names[:1])):
             raise UsageError(f"{self.name} has on=, so it must take the emitted value and need no other argument.")
@@ -149,15 +154,6 @@ class WorkflowDefinition(Definition):
         with contextlib.suppress(Exception):  # typed at a prompt, or its file has changed since
             source = inspect.getsource(self.function)
         return blake2b(blobs.serialise(source), digest_size=6).hexdigest() if source else "unknown"
-
-
-class StepDefinition(Definition):
-    kind = "step"
-
-    def __init__(self, home: Home, function: Callable[..., Any], *, timeout: Duration | None = None, **options: Any):
-        super().__init__(home, function, **options)
-        self.timeout_seconds = None if timeout is None else seconds(timeout, f"timeout= of {self.name}")
-        self.watched_calls = 0
 
 
 def newest_workflows(home: Home) -> list[WorkflowDefinition]:

@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import TypeVar
 
 from waypost._errors import StoreError
@@ -118,6 +119,8 @@ class Lease:
         self.interrupt = run.interrupt
         self.heard_at = engine.environment.now()
         """When `interrupt` was last known to be right."""
+        self.created_at = run.created_at
+        self.spent = run.tokens, Decimal(run.cost)
         self.last_number = last_number
         self.next_position = itertools.count(last_position + 1).__next__
         self._numbering = threading.Lock()

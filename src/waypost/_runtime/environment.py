@@ -14,6 +14,9 @@ class Environment:
     def entropy(self, size_bytes: int) -> bytes:
         return os.urandom(size_bytes)
 
+    def random(self) -> float:
+        return (int.from_bytes(self.entropy(8)) >> 11) / 2**53
+
     def token(self) -> str:
         return self.entropy(16).hex()
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -85,6 +85,8 @@ class Execution:
         self.ended = Signal()
         self.turnstile = Turnstile()
 
+        self.turned_at = 0.0
+        """When a step last let the event loop turn."""
         self.moves = 0
         """Rises with all progress, so a waiting branch can tell whether any other is moving."""
         self.in_flight = Gauge(self)
@@ -99,6 +101,8 @@ class Execution:
         self.overdue: list[OpenSaga] = []
         """Those whose undoing had to be left for later."""
         self.undoing: set[int] = set()
+        self.undone: set[int] = set()
+        """The effects whose undoing this execution has been through."""
 
         self.closing = False
         """The workflow has returned or raised, so no new effect starts."""
@@ -148,7 +152,9 @@ class Execution:
 
     def calls_behind(self, error: BaseException | None) -> dict[int, bool]:
         """The calls whose errors led to this one, and whether each is a stated cause or was only being handled."""
-        numbers = {id(raised): number for raised, number in self.errors.copy()} if error else {}
+        numbers: defaultdict[int, list[int]] = defaultdict(list)
+        for raised, number in self.errors.copy() if error else ():
+            numbers[id(raised)].append(number)
         seen: set[int] = set()
 
         def walk(error: BaseException | None, stated: bool) -> Iterator[tuple[int, bool]]:
@@ -156,7 +162,7 @@ class Execution:
                 return
             seen.add(id(error))
             if id(error) in numbers:
-                yield numbers[id(error)], stated
+                yield from ((number, stated) for number in numbers[id(error)])
                 return
             for cause in (*getattr(error, "exceptions", ()), error.__cause__):
                 yield from walk(cause, stated)

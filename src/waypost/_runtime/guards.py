@@ -7,9 +7,9 @@ from waypost._errors import Stale, Undecodable
 from waypost._journal.records import Call
 from waypost._runtime import context, steps
 from waypost._runtime.context import Branch, Inside
-from waypost._runtime.definitions import StepDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.outcomes import Outcome
+from waypost._runtime.step_definitions import StepDefinition
 from waypost._store import calls
 from waypost._values.codec import Fingerprint
 
@@ -25,7 +25,8 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
             (await compare()).unwrap()
 
         body = awaited if driver is ASYNC else lambda: BLOCKING.run(awaited())
-        return await steps.record(step, f"{step.name}.unchanged", driver, here, step.signature.bind(args, kwargs), body)
+        arguments = step.signature.bind(args, kwargs)
+        return await steps.StepCall(driver, here, step, arguments, body, name=f"{step.name}.unchanged").make()
 
     fingerprint = step.fingerprint(step.signature.bind(args, kwargs))
     shown = f"{step.name}({', '.join(f'{name}={text}' for name, (_, text) in fingerprint.arguments.items())})"

@@ -10,7 +10,7 @@ from waypost._journal import report
 from waypost._journal.documents import error_text
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, Run
-from waypost._journal.states import ERRORS, Interrupt, Kind, Reason, Status
+from waypost._journal.states import ERRORS, Interrupt, Kind, Reason, State, Status
 from waypost._runtime.definitions import Home, WorkflowDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING
 from waypost._runtime.engine import Engine
@@ -103,7 +103,7 @@ def _judge(home: Home, situation: Situation, recorded: list[Call]) -> tuple[str,
     unreached = [call for call in recorded if call.number in numbers]
     for call in unreached:
         try:
-            if call.outcome and not call.outcome.startswith(blobs.SUPPLIED):
+            if call.outcome and call.state is not State.RETRYING and not call.outcome.startswith(blobs.SUPPLIED):
                 (home.codec.load_error if call.state in ERRORS else home.codec.load)(call.outcome)
         except Undecodable as error:
             return "undecodable", f"The outcome of {call.name} (call {call.number}) cannot be read: {error}."

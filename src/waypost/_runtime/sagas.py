@@ -3,17 +3,21 @@
 import asyncio
 import functools
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import TracebackType
+from typing import Any, Protocol, TypeAlias, overload
 
 from waypost._errors import Stale, UsageError
 from waypost._journal.records import Call, Entry
 from waypost._journal.replay import Request
-from waypost._journal.states import Kind
+from waypost._journal.states import Kind, State
 from waypost._runtime import claims, context, undoing
 from waypost._runtime.context import Branch, Members
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, holds_up_a_loop
 from waypost._runtime.execution import TICK_SECONDS, Execution, Stillness
 from waypost._runtime.outcomes import Sealed
+from waypost._runtime.signatures import is_async
 from waypost._store import calls
 from waypost._store.transaction import Transaction
 
@@ -87,6 +91,23 @@ class _Open(Members):
         with execution.in_flight:
             await execution.write(driver, close_all, "the end of a saga")
 
+    async def standing(self, driver: Driver) -> "list[Standing]":
+        execution, found = self.execution, []
+        if not holds_up_a_loop(driver):
+            await execution.land(driver, self.sending)
+        execution.check()
+        for number in sorted(self.calls.copy()):
+            call = execution.read(functools.partial(calls.get, run_id=execution.run_id, number=number))
+            # On a replay, the record may show an undo that has not been come to yet.
+            if call and (call.stands or (call.state is State.UNDONE and number not in execution.undone)):
+                effect = execution.effect_of(call) if call.kind is Kind.EFFECT else None
+                codec, hints = (
+                    (effect.home.codec, effect.annotations) if effect else (execution.workflow.home.codec, {})
+                )
+                result = await claims.read(driver, execution, codec, call, hints.get("return", Any))
+                found.append(Standing(call.name, codec.load_arguments(call.args or b"", hints, {})[0], result.value))
+        return found
+
     def _has_async_undo(self) -> bool:
         effects = [self.execution.effect_of(call) for call in self.calls.values()]
         return any(effect and effect.undo and effect.undo.is_async for effect in effects)
@@ -158,27 +179,63 @@ def _age(call: Call) -> float:
     return call.position or float("inf")
 
 
+@dataclass(frozen=True)
+class Standing:
+    """An effect that has happened, as a repair handler sees it."""
+
+    name: str
+    args: dict[str, Any]
+    result: Any
+
+
+Repair: TypeAlias = Callable[[Exception, list[Standing]], object]
+
+
 class Saga:
     """Works with `with` and with `async with`."""
 
-    def __init__(self) -> None:
+    def __init__(self, repair: Repair | None = None) -> None:
+        if repair is not None and not callable(repair):
+            raise UsageError(f"repair= is a function of the error and the effects that stand, not {repair!r}.")
+        self._repair = repair
         self._open: _Open | None = None
 
     def __enter__(self) -> None:
+        if self._repair and is_async(self._repair):
+            raise UsageError("A repair= that is `async def` needs `async with`.")
+        self._enter()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        return BLOCKING.run(self._exit(BLOCKING, error))
+
+    async def __aenter__(self) -> None:
+        self._enter()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        return await self._exit(ASYNC, error)
+
+    def _enter(self) -> None:
         if self._open:
             raise UsageError("A saga can be entered once; call waypost.saga() again.")
         branch = context.in_workflow("waypost.saga()")
         self._open = _Open(branch)
         context.place.set(branch._replace(regions=(*branch.regions, self._open)))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        BLOCKING.run(self._leave(BLOCKING, error))
-
-    async def __aenter__(self) -> None:
-        self.__enter__()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        await self._leave(ASYNC, error)
+    async def _exit(self, driver: Driver, error: BaseException | None) -> bool:
+        """Whether the error was repaired. The handler runs inside the saga, so its own effects are members too."""
+        if not (self._open and self._repair and isinstance(error, Exception)) or stales_in(error):
+            await self._leave(driver, error)
+            return False
+        try:
+            standing = await self._open.standing(driver)
+            (await driver.invoke(functools.partial(self._repair, error, standing))).unwrap()
+        except BaseException as failure:
+            await self._leave(driver, failure)
+            if failure is error:
+                return False
+            raise
+        await self._leave(driver, None)
+        return True
 
     async def _leave(self, driver: Driver, error: BaseException | None) -> None:
         here = context.place.get()
@@ -191,6 +248,22 @@ class Saga:
             await self._open.end(driver, error)
 
 
-def saga() -> Saga:
-    """Undoes the effects made inside it, newest first, if an exception leaves it or the run is cancelled."""
-    return Saga()
+@overload
+def saga() -> "_Plain": ...
+@overload
+def saga(*, repair: Repair) -> Saga: ...
+def saga(*, repair: Repair | None = None) -> Any:
+    """Undoes the effects made inside it, newest first, if an exception leaves it or the run is cancelled.
+
+    `repair(error, standing)` is tried first. If it returns, nothing is undone and the workflow goes on after the block.
+    """
+    return Saga(repair)
+
+
+class _Plain(Protocol):
+    """Tells type checkers that a saga with no repair swallows no exception."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
+    async def __aenter__(self) -> None: ...
+    async def __aexit__(self, kind: object, error: object, traceback: object, /) -> None: ...

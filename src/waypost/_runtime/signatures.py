@@ -79,9 +79,9 @@ class Hook:
         self.wants = frozenset(self._own.names)
         self.wants_all = self._own.rest is not None
 
-    def __call__(self, arguments: Arguments) -> Any:
+    def __call__(self, arguments: Arguments, instead: Callable[..., Any] | None = None) -> Any:
         offered = self._owner.defaults | arguments
         if self._owner.spread:
             offered.setdefault(self._owner.spread, ())
         args, kwargs = self._own.unbind({k: v for k, v in offered.items() if k in self.wants or self._own.rest})
-        return self.function(*args, **kwargs)
+        return (instead or self.function)(*args, **kwargs)

@@ -4,115 +4,186 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 from waypost._errors import Unstorable
-from waypost._journal.records import Call
+from waypost._journal.records import Call, failures_of
 from waypost._journal.replay import Request
-from waypost._journal.states import Kind, State
-from waypost._runtime import claims, context, parking
+from waypost._journal.states import Kind, Reason, State
+from waypost._runtime import claims, context, drivers, parking
 from waypost._runtime.context import Branch, Inside
-from waypost._runtime.definitions import StepDefinition
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
+from waypost._runtime.execution import Wait
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.signatures import Arguments
+from waypost._runtime.step_definitions import StepDefinition
+from waypost._runtime.tries import Tries
 from waypost._store import calls
+from waypost._store.transaction import Transaction
 from waypost._values import blobs
-from waypost._values.codec import Fingerprint
 
 _WATCHED_CALLS = 3
+_TURN_SECONDS = 0.005
 
 
-async def perform(step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+async def perform(
+    step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_fallback: bool = False
+) -> Outcome:
     branch = context.place.get()
     body = functools.partial(step.function, *args, **kwargs)
     if branch is None:
         raise context.outside_any_run(step)
     if not isinstance(branch, Branch):
         return await driver.invoke(body, step.timeout_seconds)
-    return await record(step, step.name, driver, branch, step.signature.bind(args, kwargs), body)
+    arguments = step.signature.bind(args, kwargs)
+    outcome = await StepCall(driver, branch, step, arguments, body, has_fallback or bool(step.fallbacks)).make()
+    for fallback in step.fallbacks:
+        if (error := outcome.error) is None:
+            break
+        more = has_fallback or fallback is not step.fallbacks[-1]
+        outcome = await perform(fallback, driver, args, kwargs, has_fallback=more)
+        if outcome.error:  # if this fails the run, running it again starts from the first choice
+            outcome.error.__context__ = error
+            branch.execution.errors.extend([(outcome.error, number) for number in branch.execution.calls_behind(error)])
+    return outcome
 
 
-async def record(
-    step: StepDefinition, name: str, driver: Driver, branch: Branch, arguments: Arguments, body: Callable[[], Any]
-) -> Outcome:
-    execution, codec = branch.execution, step.home.codec
-    fingerprint = step.fingerprint(arguments)
-    request = branch.request(Kind.STEP, name, fingerprint.digest)
-    earlier = await claims.admit(driver, branch, request, fingerprint)
-    if earlier and earlier.state is not State.CANCELLED:
-        return await claims.replayed(driver, branch, codec, earlier)
-    if earlier:
-        await claims.await_cancellation(driver, execution, earlier)
-    if execution.environment.rehearsing:
-        await parking.end_of_record(driver, execution, f"the step {name}")
+class StepCall:
+    """`name` is for a call that only borrows the step's arguments and policy, and so skips its check."""
 
-    started = execution.environment.now()
-    with execution.in_flight:
+    def __init__(
+        self,
+        driver: Driver,
+        branch: Branch,
+        step: StepDefinition,
+        arguments: Arguments,
+        body: Callable[[], Any],
+        has_fallback: bool = False,
+        name: str | None = None,
+    ) -> None:
+        self._driver = driver
+        self._branch = branch
+        self._execution = branch.execution
+        self._step = step
+        self._arguments = arguments
+        self._body = body
+        self._name = name or step.name
+        self._fingerprint = step.fingerprint(arguments)
+        self._tries = Tries(branch.execution, step, has_fallback)
+
+    async def make(self) -> Outcome:
+        driver, branch, execution, codec = self._driver, self._branch, self._execution, self._step.home.codec
+        request = branch.request(Kind.STEP, self._name, self._fingerprint.digest)
+        call = await claims.admit(driver, branch, request, self._fingerprint)
+        if call and call.state in (State.DONE, State.FAILED):
+            return await claims.replayed(driver, branch, codec, call)
+        while True:
+            if call:
+                await self._wait_for_turn(call)
+            if execution.environment.rehearsing:
+                await parking.end_of_record(driver, execution, f"the step {self._name}")
+            with execution.in_flight:
+                call, outcome = await self._try(request, call)
+            raise_pending_cancellation()
+            if call.state is not State.RETRYING:
+                break
+        if self._step.watched_calls < _WATCHED_CALLS:
+            self._warn_of_changed_arguments()
+        await claims.keep_order(driver, execution, call, replayed=False)
+        if outcome.error:
+            traceback, outcome = outcome.error.__traceback__, await claims.read(driver, execution, codec, call)
+            outcome.error = outcome.error and outcome.error.with_traceback(traceback)
+        return claims.hand_over(branch, call, outcome)
+
+    async def _wait_for_turn(self, call: Call) -> None:
+        driver, execution, tries = self._driver, self._execution, self._tries
+        await claims.await_cancellation(driver, execution, call)
+        if call.state is State.RETRYING:
+            tries.failures = failures_of(call)
+            error = (await claims.read(driver, execution, self._step.home.codec, call)).error
+            tries.last_error = error if isinstance(error, Exception) else None
+            why = f"{call.name} (call {call.number}) is to be tried again"
+            wait = Wait(Reason.TIMER, why, call.number, tries.failures[-1].due)
+            await parking.park(driver, execution, wait, self._branch.check_open)
+            tries.tokens, tries.cost = 0, Decimal(0)
+        await execution.heed(driver)
+        await claims.keep_to_budget(driver, execution, new_call=False)
+
+    async def _try(self, request: Request, earlier: Call | None) -> tuple[Call, Outcome]:
+        execution, tries = self._execution, self._tries
+        started = execution.environment.now()
         try:
-            first = await _invoke(driver, branch, step, name, body)
+            outcome = await self._invoke(started)
         except asyncio.CancelledError:
             if not (earlier or execution.sealed):
-                claims.note_cancelled(branch, _new_call(branch, request, fingerprint), started, new=True)
+                claims.note_cancelled(self._branch, self._new_call(request), started, new=True)
             raise
-        call = earlier or _new_call(branch, request, fingerprint)
-        outcome = _fill_in(call, branch, step, arguments, first)
-        save = functools.partial(calls.update if earlier else calls.insert, run_id=execution.run_id, call=call)
-        await execution.write(driver, save, f"the outcome of {name}", progress=True)
-    if step.watched_calls < _WATCHED_CALLS:
-        _warn_of_changed_arguments(step, arguments, fingerprint)
-    raise_pending_cancellation()
-    await claims.keep_order(driver, execution, call, replayed=False)
-    if outcome is None:
-        outcome = await claims.read(driver, execution, codec, call)
-        if outcome.error and first.error:
-            outcome.error.__traceback__ = first.error.__traceback__
-    return claims.hand_over(branch, call, outcome)
+        # Each try takes a new number, so that the order of numbers stays the order in which things were seen.
+        call = self._new_call(request)
+        self._fill_in(call, outcome, started)
 
+        def save(tx: Transaction) -> None:
+            if earlier:
+                calls.delete(tx, execution.run_id, earlier.number)
+            calls.insert(tx, execution.run_id, call)
+            tries.save(tx)
 
-async def _invoke(driver: Driver, branch: Branch, step: StepDefinition, name: str, body: Callable[[], Any]) -> Outcome:
-    execution = branch.execution
-    await driver.give_way()
-    execution.check()
-    execution.environment.point("step", name)
-    try:
-        with context.Entering(Inside(f"the step {name}", execution, execution.lease, branch.child)):
-            return await driver.invoke(body, step.timeout_seconds)
-    except (KeyboardInterrupt, SystemExit) as interruption:
-        execution.stop(interruption)
-        raise
+        await execution.write(self._driver, save, f"the outcome of {self._name}", progress=True)
+        return call, outcome
 
-
-def _new_call(branch: Branch, request: Request, fingerprint: Fingerprint) -> Call:
-    call = request.call(branch.execution.lease.next_number(), State.CANCELLED, branch.execution.environment.now())
-    call.compared = blobs.pack(fingerprint.arguments)
-    return call
-
-
-def _fill_in(call: Call, branch: Branch, step: StepDefinition, arguments: Arguments, first: Outcome) -> Outcome | None:
-    """Puts a step's outcome in its record. Returns its value as a replay will see it, if it has one."""
-    call.position, error = branch.execution.lease.next_position(), first.error
-    if error is None:
+    async def _invoke(self, now: float) -> Outcome:
+        driver, execution, step = self._driver, self._execution, self._step
+        # A turn of the event loop costs a tenth of a step, so a run with no other branches takes one only now and then.
+        task = drivers.current_task()
+        if task and (execution.replay.branched or task.cancelling() or now > execution.turned_at + _TURN_SECONDS):
+            execution.turned_at = now
+            await driver.give_way()
+        execution.check()
+        if step.breaker and (refusal := await self._tries.pass_breaker(driver)):
+            return Outcome(error=refusal)
+        execution.environment.point("step", self._name)
+        inside = Inside(f"the step {self._name}", execution, execution.lease, self._branch.child, tries=self._tries)
         try:
-            call.outcome, value = step.store_result(first.value, call.number)
-            call.state = State.DONE
-            return Outcome(value)
-        except Unstorable as unstorable:
-            error = unstorable
-    step.note_secrets(arguments)
-    call.state, call.outcome = State.FAILED, step.home.codec.store_error(error)
-    return None
+            with context.Entering(inside):
+                outcome = await drivers.invoke(driver, self._body, is_async=step.is_async, timeout=step.timeout_seconds)
+                if outcome.error is None and self._name == step.name:
+                    outcome.error = step.verify(self._arguments, outcome.value)
+                return outcome
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            execution.stop(interruption)
+            raise
 
+    def _new_call(self, request: Request) -> Call:
+        call = request.call(self._execution.lease.next_number(), State.DONE, self._execution.environment.now())
+        call.compared = blobs.pack_compared(self._fingerprint.arguments)
+        return call
 
-def _warn_of_changed_arguments(step: StepDefinition, arguments: Arguments, before: Fingerprint) -> None:
-    """Only a step's first few calls are checked, as each check costs another digest."""
-    step.watched_calls += 1
-    try:
-        changed = step.fingerprint(arguments).digest != before.digest
-    except Exception:
-        changed = True
-    if changed:
-        step.watched_calls = _WATCHED_CALLS
-        logging.getLogger("waypost").warning(
-            "The step %s changed one of its arguments. A replay will not, so return the change instead.", step.name
-        )
+    def _fill_in(self, call: Call, outcome: Outcome, started: float) -> None:
+        """Puts the outcome in the record, and leaves in `outcome` the value that a replay will see."""
+        step = self._step
+        if outcome.error is None:
+            try:
+                call.outcome, outcome.value = step.store_result(outcome.value, call.number)
+            except Unstorable as unstorable:
+                outcome.error = unstorable
+        if outcome.error is not None:
+            step.note_secrets(self._arguments)
+            call.state = State.RETRYING if self._tries.failed(outcome.error, started) else State.FAILED
+            call.outcome = step.home.codec.store_error(outcome.error)
+        self._tries.write_into(call)
+        call.position = self._execution.lease.next_position()
+
+    def _warn_of_changed_arguments(self) -> None:
+        """Only a step's first few calls are checked, as each check costs another digest."""
+        step = self._step
+        step.watched_calls += 1
+        try:
+            changed = step.fingerprint(self._arguments).digest != self._fingerprint.digest
+        except Exception:
+            changed = True
+        if changed:
+            step.watched_calls = _WATCHED_CALLS
+            logging.getLogger("waypost").warning(
+                "The step %s changed one of its arguments. A replay will not, so return the change instead.", step.name
+            )

@@ -39,6 +39,7 @@ async def undo(driver: Driver, execution: Execution, number: int) -> None:
         await Stillness(execution).tick(driver, execution.changed.version)
     try:
         await _undo(driver, execution, number)
+        execution.undone.add(number)
     finally:
         execution.undoing.discard(number)
 

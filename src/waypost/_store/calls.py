@@ -148,6 +148,11 @@ def update(tx: Transaction, run_id: str, call: Call) -> None:
         update(tx, run_id, undone)
 
 
+def delete(tx: Transaction, run_id: str, number: int) -> None:
+    """Only for a step's record that a later one of the same call replaces."""
+    tx.execute("DELETE FROM waypost_calls WHERE run = ? AND number = ? AND kind = 'step'", (run_id, number))
+
+
 def set_outcome(tx: Transaction, run_id: str, call: Call) -> None:
     tx.execute("UPDATE waypost_calls SET outcome = ? WHERE run = ? AND number = ?", (call.outcome, run_id, call.number))
 
@@ -177,8 +182,8 @@ def withdraw_requests(tx: Transaction, run_id: str, unwanted: Callable[[Call], b
 def close_all(tx: Transaction, run_id: str) -> None:
     """For when a run is over: nothing in it waits any longer."""
     withdraw_requests(tx, run_id)
-    sql = "UPDATE waypost_calls SET state = 'cancelled' WHERE run = ? AND state IN ('waiting', 'running')"
-    tx.execute(f"{sql} AND set_aside IS NULL", (run_id,))
+    sql = "UPDATE waypost_calls SET state = 'cancelled', outcome = NULL WHERE run = ? AND set_aside IS NULL"
+    tx.execute(f"{sql} AND state IN ('waiting', 'running', 'retrying')", (run_id,))
 
 
 def set_aside(tx: Transaction, run_id: str, numbers: Iterable[int], branch: int) -> None:

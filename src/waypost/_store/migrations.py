@@ -26,6 +26,8 @@ _FIRST = (
         epoch BIGINT NOT NULL,
         lease_until DOUBLE PRECISION NOT NULL,
         crashes INTEGER NOT NULL,
+        tokens BIGINT NOT NULL DEFAULT 0,
+        cost TEXT NOT NULL DEFAULT '0',
         outcome BLOB
     )""",
     "CREATE INDEX waypost_runs_by_status ON waypost_runs (status, created_at)",
@@ -75,6 +77,13 @@ _FIRST = (
     "CREATE INDEX waypost_messages_unread ON waypost_messages (run, topic, number) WHERE read_by IS NULL",
     "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, topic, scope, sender_id) "
     "WHERE sender_id IS NOT NULL",
+    """CREATE TABLE waypost_breakers (
+        app TEXT NOT NULL,
+        name TEXT NOT NULL,
+        failures INTEGER NOT NULL,
+        open_until DOUBLE PRECISION,
+        PRIMARY KEY (app, name)
+    )""",
     """CREATE TABLE waypost_history (
         run TEXT NOT NULL,
         number INTEGER NOT NULL,

@@ -1,6 +1,7 @@
 """The SQL for runs."""
 
 import json
+from decimal import Decimal
 from hashlib import blake2b
 from typing import Any
 
@@ -10,7 +11,7 @@ from waypost._store.transaction import Transaction, escape, unescape
 
 _FIELDS = (
     "id, app, workflow, input_digest, status, created_at, updated_at, location, source_digest, version, interrupt, "
-    "reason, detail, wake_at, owner, epoch, lease_until, crashes"
+    "reason, detail, wake_at, owner, epoch, lease_until, crashes, tokens, cost"
 )
 _NAMES = [*_FIELDS.split(", "), "outcome"]
 
@@ -139,6 +140,14 @@ def renew(tx: Transaction, run_id: str, epoch: int, lease_seconds: float) -> boo
 def set_crashes(tx: Transaction, run: Run, crashes: int) -> None:
     tx.execute("UPDATE waypost_runs SET crashes = ? WHERE id = ?", (crashes, run.id))
     run.crashes = crashes
+
+
+def add_spending(tx: Transaction, run_id: str, tokens: int, cost: Decimal) -> tuple[int, Decimal]:
+    """Returns the run's totals."""
+    row = tx.execute("SELECT tokens, cost FROM waypost_runs WHERE id = ?", (run_id,)).fetchone()
+    tokens, cost = min(row[0] + tokens, 2**63 - 1), Decimal(row[1]) + cost
+    tx.execute("UPDATE waypost_runs SET tokens = ?, cost = ? WHERE id = ?", (tokens, str(cost), run_id))
+    return tokens, cost
 
 
 def set_location(tx: Transaction, run_id: str, location: str) -> None:

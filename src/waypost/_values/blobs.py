@@ -18,6 +18,7 @@ SUPPLIED = _PLAIN + b'{"$":"json"'
 _DEFLATE_FROM_BYTES = 4096
 
 _to_text = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
+_quote = json.encoder.encode_basestring
 _from_text = json.JSONDecoder().decode
 
 
@@ -38,6 +39,12 @@ def wrap(text: bytes) -> bytes:
 
 def pack(tree: Tree) -> bytes:
     return wrap(serialise(tree))
+
+
+def pack_compared(arguments: dict[str, list[str]]) -> bytes:
+    """`pack` for the digests and previews of a call's arguments, which every step stores."""
+    parts = [f'{_quote(name)}:["{digest}",{_quote(preview)}]' for name, (digest, preview) in arguments.items()]
+    return wrap(f"{{{','.join(parts)}}}".encode("utf-8", "surrogatepass"))
 
 
 def unpack(blob: bytes) -> Tree:

@@ -1,0 +1,42 @@
+"""Circuit breakers. One is closed until `failures` come in a row, then open, and then half-open for one probe."""
+
+from typing import NamedTuple
+
+from waypost._errors import UsageError
+from waypost._policy.classes import ErrorClass
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import whole_number
+
+
+class Circuit(NamedTuple):
+    failures: int = 0
+    open_until: float | None = None
+
+
+class Breaker:
+    """Fails steps at once while the service behind them is down. All processes share it, by app and name."""
+
+    def __init__(self, name: str, *, failures: int = 5, cooldown: Duration = 30) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 256:
+            raise UsageError(f"The name of a breaker is a string of 1 to 256 characters, not {name!r:.80}.")
+        self.name = name
+        self.failures = whole_number(failures, "failures=", least=1)
+        self.cooldown_seconds = seconds(cooldown, "cooldown=")
+
+    def probing(self, circuit: Circuit, now: float, timeout_seconds: float | None) -> Circuit | None:
+        """The circuit once this caller is its probe, or None if it is too soon.
+
+        It stays open to all others. If the probe's process dies, the next may go when this time is up.
+        """
+        if circuit.open_until is not None and now < circuit.open_until:
+            return None
+        return circuit._replace(open_until=now + max(self.cooldown_seconds, timeout_seconds or 0))
+
+    def after(self, circuit: Circuit, error_class: ErrorClass | None, now: float, *, probe: bool) -> Circuit:
+        """Any answer, even a refusal, shows that the service is up."""
+        if circuit.open_until is not None and not probe:  # a try that began before it opened says nothing new
+            return circuit
+        if error_class not in (ErrorClass.TRANSIENT, ErrorClass.RATE_LIMITED):
+            return Circuit()
+        failures = circuit.failures + 1
+        return Circuit(failures, now + self.cooldown_seconds if probe or failures >= self.failures else None)

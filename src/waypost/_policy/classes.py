@@ -1,0 +1,116 @@
+"""Sorts errors into the classes that pick a strategy. Libraries are known by name, so none is imported."""
+
+import contextlib
+import errno
+import math
+from collections.abc import Iterator
+from datetime import UTC
+from enum import StrEnum
+from typing import Any
+
+
+class ErrorClass(StrEnum):
+    TRANSIENT = "transient"
+    RATE_LIMITED = "rate_limited"
+    INVALID_OUTPUT = "invalid_output"
+    CONTEXT_OVERFLOW = "context_overflow"
+    PERMANENT = "permanent"
+
+
+_TRANSIENT_NAMES = {
+    "builtins": "ConnectionError TimeoutError",
+    "http": "IncompleteRead BadStatusLine",
+    "ssl": "SSLEOFError",
+    "httpx": "TimeoutException NetworkError RemoteProtocolError ProxyError",
+    "httpx2": "TimeoutException NetworkError RemoteProtocolError ProxyError",
+    "openai": "APIConnectionError",
+    "anthropic": "APIConnectionError RetryableError",
+}
+_INVALID_NAMES = {
+    "json": "JSONDecodeError",
+    "pydantic_core": "ValidationError",
+    "openai": "APIResponseValidationError LengthFinishReasonError",
+    "anthropic": "APIResponseValidationError",
+    "waypost": "InvalidOutput",
+}
+_BY_NAME = {
+    (package, name): error_class
+    for error_class, table in ((ErrorClass.TRANSIENT, _TRANSIENT_NAMES), (ErrorClass.INVALID_OUTPUT, _INVALID_NAMES))
+    for package, names in table.items()
+    for name in names.split()
+}
+_TRANSIENT_ERRNOS = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAGAIN}
+_TRY_DNS_AGAIN = -3
+# No SDK has a class for this: it is a 400 that says so.
+_OVERFLOW_WORDS = (
+    "context_length_exceeded",
+    "prompt is too long",
+    "exceed_context_size_error",
+    "maximum context length",
+)
+_LONGEST_RETRY_AFTER_SECONDS = 86_400
+
+
+def classify(error: BaseException) -> ErrorClass:
+    """What is not recognised is permanent, so a bug is never retried in silence."""
+    return next(filter(None, map(_class_of, _causes(error))), ErrorClass.PERMANENT)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and then what it says it wraps."""
+    for _ in range(5):
+        yield error
+        inner = _attribute(error, "reason")  # of urllib's URLError
+        if not (found := inner if isinstance(inner, BaseException) else error.__cause__):
+            return
+        error = found
+
+
+def _class_of(error: BaseException) -> ErrorClass | None:
+    for base in type(error).__mro__:
+        if found := _BY_NAME.get((base.__module__.partition(".")[0], base.__name__)):
+            return found
+    if isinstance(error, OSError) and error.errno in (*_TRANSIENT_ERRNOS, _TRY_DNS_AGAIN):
+        return ErrorClass.TRANSIENT
+    status = (
+        _attribute(error, "status_code") or _attribute(error, "response", "status_code") or _attribute(error, "status")
+    )
+    if type(status) is not int or status < 400:
+        return None
+    said = f"{_attribute(error, 'body')} {_attribute(error, 'response', 'text')}"[:10_000]
+    if status == 429:
+        return ErrorClass.PERMANENT if "insufficient_quota" in said else ErrorClass.RATE_LIMITED
+    if any(words in said for words in _OVERFLOW_WORDS):
+        return ErrorClass.CONTEXT_OVERFLOW
+    return ErrorClass.TRANSIENT if status == 408 or (status >= 500 and status != 501) else ErrorClass.PERMANENT
+
+
+def _attribute(value: Any, *path: str) -> Any:
+    try:
+        for name in path:
+            value = getattr(value, name)
+    except Exception:  # httpx raises its own errors from properties
+        return None
+    return value
+
+
+def retry_after_seconds(error: BaseException, now: float) -> float | None:
+    """How long the other side asked us to wait, by a `retry_after` attribute or a response's headers."""
+    for cause in _causes(error):
+        header: Any = _attribute(cause, "response", "headers", "get") or _attribute(cause, "headers", "get") or {}.get
+        asked = [(_attribute(cause, "retry_after"), 1), (header("retry-after-ms"), 1000), (header("retry-after"), 1)]
+        for value, per_second in asked:
+            if value is not None and (seconds := _seconds(value, per_second, now)) is not None:
+                return min(max(seconds, 0), _LONGEST_RETRY_AFTER_SECONDS)
+    return None
+
+
+def _seconds(value: Any, per_second: int, now: float) -> float | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return float(value) / per_second if math.isfinite(float(value)) else None
+    from email.utils import parsedate_to_datetime  # slow to import
+
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        moment = parsedate_to_datetime(value)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now
+    return None

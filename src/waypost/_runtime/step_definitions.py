@@ -1,0 +1,90 @@
+"""What a step declares: how its result is checked, and how it recovers."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from waypost._errors import InvalidOutput, UsageError
+from waypost._policy import classes
+from waypost._policy.breakers import Breaker
+from waypost._policy.classes import ErrorClass
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import Retry
+from waypost._runtime.definitions import Definition, Home
+from waypost._runtime.signatures import Arguments, Hook, Signature
+
+
+class StepDefinition(Definition):
+    kind = "step"
+
+    def __init__(
+        self,
+        home: Home,
+        function: Callable[..., Any],
+        *,
+        timeout: Duration | None = None,
+        retries: int | Retry = 3,
+        check: Callable[..., Any] | None = None,
+        fallback: Any = (),
+        breaker: Breaker | None = None,
+        classify: Callable[[Exception], ErrorClass | str | None] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(home, function, **options)
+        self.timeout_seconds = None if timeout is None else seconds(timeout, f"timeout= of {self.name}")
+        self.retry = retries if isinstance(retries, Retry) else Retry(retries)
+        if breaker is not None and not isinstance(breaker, Breaker):
+            raise UsageError(f"breaker= of {self.name} is a waypost.Breaker, not {breaker!r}.")
+        if classify is not None and not callable(classify):
+            raise UsageError(f"classify= of {self.name} is a function of the error, not {classify!r}.")
+        self.breaker = breaker
+        self.fallbacks = [self._fallback(step) for step in (fallback if isinstance(fallback, Sequence) else [fallback])]
+        self.watched_calls = 0
+        self._classify = classify
+        self._check = None if check is None else self._checker(check)
+
+    def _fallback(self, handle: object) -> "StepDefinition":
+        step = vars(handle).get("_waypost") if inspect.isfunction(handle) else None
+        if not isinstance(step, StepDefinition):
+            raise UsageError(f"fallback= of {self.name} is a step or a list of steps, and {handle!r} is no step.")
+        mine, theirs = self.signature, step.signature
+        if (mine.names, mine.rest is None) != (theirs.names, theirs.rest is None) or set(theirs.required) - set(
+            mine.required
+        ):
+            raise UsageError(
+                f"The fallback {step.name}({', '.join(theirs.names)}) must take the same arguments as "
+                f"{self.name}({', '.join(mine.names)})."
+            )
+        if step.is_async and not self.is_async:
+            raise UsageError(f"The fallback {step.name} is `async def`, and {self.name} is not.")
+        return step
+
+    def _checker(self, check: Callable[..., Any]) -> Callable[[Arguments, Any], Any]:
+        """Its first parameter gets the result, whatever it is called. Others get the step's arguments by name."""
+        if not callable(check) or not Signature(check, "check=").names:
+            raise UsageError(f"check= of {self.name} is a function of the result, not {check!r}.")
+        hook = Hook(functools.partial(check, None), self.signature, "check=")
+        return lambda arguments, result: hook(arguments, functools.partial(check, result))
+
+    def verify(self, arguments: Arguments, result: Any) -> Exception | None:
+        """The error for a result that fails its check."""
+        if self._check is None:
+            return None
+        try:
+            verdict = self._check(arguments, result)
+        except Exception as error:
+            invalid = InvalidOutput(str(error) or f"the check of {self.name} raised {type(error).__name__}", result)
+            return invalid.with_traceback(error.__traceback__)
+        if isinstance(verdict, str) and verdict:
+            return InvalidOutput(verdict, result)
+        passed = verdict is None or verdict == "" or verdict
+        return None if passed else InvalidOutput(f"the result of {self.name} did not pass its check", result)
+
+    def classify(self, error: BaseException) -> ErrorClass:
+        for hook in (self._classify, self.home.classify):
+            if hook and isinstance(error, Exception) and (found := hook(error)) is not None:
+                if found not in set(ErrorClass):
+                    raise UsageError(f"classify= returned {found!r}; the classes are {', '.join(ErrorClass)}.")
+                return ErrorClass(found)
+        return classes.classify(error)

@@ -1,0 +1,17 @@
+"""The SQL for circuit breakers."""
+
+from waypost._policy.breakers import Circuit
+from waypost._store.transaction import Transaction, escape
+
+
+def get(tx: Transaction, app: str, name: str) -> Circuit:
+    sql = "SELECT failures, open_until FROM waypost_breakers WHERE app = ? AND name = ?"
+    return Circuit(*tx.execute(sql, (escape(app), escape(name))).fetchone() or ())
+
+
+def put(tx: Transaction, app: str, name: str, circuit: Circuit) -> None:
+    tx.execute(
+        "INSERT INTO waypost_breakers VALUES (?, ?, ?, ?) ON CONFLICT (app, name) "
+        "DO UPDATE SET failures = excluded.failures, open_until = excluded.open_until",
+        (escape(app), escape(name), *circuit),
+    )

@@ -1,0 +1,112 @@
+import pytest
+
+import waypost
+
+from support.project import KILLED
+from support.world import notes
+
+TOOLS = """
+    def once(entry):
+        if waypost.idempotency_key() not in notes("keys"):
+            note("keys", waypost.idempotency_key())
+            note("world", entry)
+
+    @app.effect(idempotent=True)
+    async def book(thing):
+        once(f"+{thing}")
+        return thing.upper()
+
+    @book.undo(idempotent=True)
+    async def _(thing):
+        once(f"-{thing}")
+
+    @app.step
+    async def confirm(*things):
+        if things != ("train", "inn"):
+            raise LookupError(" and ".join(things))
+"""
+
+
+def world():
+    return " ".join(notes("world"))
+
+
+def test_nested_attempts_are_a_depth_first_search_that_survives_a_kill(project):
+    project.write(
+        TOOLS
+        + """
+    @app.workflow
+    async def main():
+        async for travel in waypost.attempts(["plane", "train", "bus"]):
+            async with travel:
+                await book(travel.option)
+                async for bed in waypost.attempts(["hotel", "inn"]):
+                    async with bed:
+                        await book(bed.option)
+                        die_once(f"died {travel.number} {bed.number}")
+                        await confirm(travel.option, bed.option)
+        return [str(error) for error in travel.failures + bed.failures]
+    """
+    )
+    for _ in range(4):
+        project.run(exits=KILLED)
+    assert project.run().json == ["plane and inn", "train and hotel"]
+    assert world() == "+plane +hotel -hotel +inn -inn -plane +train +hotel -hotel +inn"
+
+
+@pytest.mark.parametrize(("on", "done"), [("", "+1 -1 +2 -2"), (", on=[OSError]", "+1 -1")])
+def test_the_last_error_is_raised_with_everything_undone(project, on, done):
+    project.write(
+        TOOLS
+        + f"""
+    @app.workflow
+    async def main():
+        for attempt in waypost.attempts(2{on}):
+            with attempt:
+                await book(str(attempt.option))
+                await confirm("nothing")
+    """
+    )
+    with pytest.raises(waypost.RunFailed, match="LookupError"):
+        project.call()
+    assert (world(), project.explain()["verdict"]) == (done, "must_restart")
+
+
+@pytest.mark.parametrize(
+    ("then", "exits", "done"), [("pass", 0, "+mail +apology"), ("raise error", 1, "+mail +apology -apology -mail")]
+)
+def test_a_repair_sees_what_stands_and_carries_on_without_undoing(project, then, exits, done):
+    project.write(
+        TOOLS
+        + f"""
+    async def repair(error, standing):
+        note("seen", [str(error), [[effect.name, effect.args, effect.result] for effect in standing]])
+        await book("apology")
+        die_once()
+        {then}
+
+    @app.workflow
+    async def main():
+        try:
+            async with waypost.saga(repair=repair):
+                await book("mail")
+                await confirm("nothing")
+        finally:
+            die_once("again")
+    """
+    )
+    project.run(exits=KILLED)
+    project.run(exits=KILLED)
+    project.run(exits=exits)
+    assert world() == done
+    assert notes("seen") == [["nothing", [["book", {"thing": "mail"}, "MAIL"]]]] * 3
+
+
+@pytest.mark.parametrize(
+    ("ways", "complaint"),
+    [("0", "from 1 up"), ("[]", "no options"), ("{1, 2}", "order that replays"), ("2", "must be entered")],
+)
+def test_attempts_that_make_no_sense_are_refused(sync_project, ways, complaint):
+    sync_project.write(f"@app.workflow\ndef main(): list(waypost.attempts({ways}))")
+    with pytest.raises(waypost.RunFailed, match=complaint):
+        sync_project.call()
