@@ -108,12 +108,12 @@ class BlockingDriver:
 
     async def wait(self, signal: Signal, seen: int, seconds: float) -> None:
         woken = threading.Event()
-        signal.listeners.add(woken.set)
+        signal.listeners[woken.set] = None
         try:
             if signal.version == seen:
                 woken.wait(seconds)
         finally:
-            signal.listeners.discard(woken.set)
+            del signal.listeners[woken.set]
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         return await work
@@ -198,19 +198,20 @@ class AsyncDriver:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(wake)
 
-        signal.listeners.add(listener)
+        signal.listeners[listener] = None
         timer = loop.call_later(seconds if signal.version == seen else 0, wake)
         try:
             await self._until(woken)
         finally:
             timer.cancel()
-            signal.listeners.discard(listener)
+            del signal.listeners[listener]
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         done = _Firm()
         task = asyncio.create_task(_captured(work))
         task.add_done_callback(lambda _: done.set_result(None))
         await _outlast(done)
+        work.close()  # if the loop's shutdown cancelled the task before it began
         result: T = task.result().unwrap()
         return result
 

@@ -35,7 +35,7 @@ class Engine:
         self._lock = threading.Lock()
         self._owner: str | None = None
         self._reserved: dict[str, Lease | None] = {}
-        self._heart: threading.Thread | None = None
+        self._beating = False
         self._closed = threading.Event()
 
     @property
@@ -74,22 +74,30 @@ class Engine:
     def keep(self, lease: "Lease") -> None:
         with self._lock:
             self._reserved[lease.run_id] = lease
-            if self._heart is None:
-                # A thread of its own, so that a tool which blocks the event loop or fills a pool costs no lease.
-                self._heart = threading.Thread(target=self._beat, name="waypost-leases", daemon=True)
-                self._heart.start()
+            if not self._beating:
+                self._beating = True
+                self.start_beating()
 
-    def _beat(self) -> None:
-        while not self._closed.wait(self.lease_seconds / 3):
-            with self._lock:
-                leases = [lease for lease in self._reserved.copy().values() if lease]
-                if not leases:
-                    self._heart = None
-                    return
-            try:
+    def start_beating(self) -> None:
+        """A thread of its own, so that a tool which blocks the event loop or fills a pool costs no lease."""
+
+        def beat_on() -> None:
+            while not self._closed.wait(self.lease_seconds / 3) and self.beat():
+                pass
+
+        threading.Thread(target=beat_on, name="waypost-leases", daemon=True).start()
+
+    def beat(self) -> bool:
+        """Renews the leases. False once there are none."""
+        with self._lock:
+            leases = [lease for lease in self._reserved.copy().values() if lease]
+            self._beating = bool(leases)
+        try:
+            if leases:
                 self.store.write(functools.partial(_renew_all, leases), alone=False)
-            except StoreError as error:
-                _log.warning("Leases were not renewed: %s", error)
+        except StoreError as error:
+            _log.warning("Leases were not renewed: %s", error)
+        return bool(leases)
 
     async def commit(self, driver: Driver, work: Work[T], subject: str, *, alone: bool = True) -> T:
         self.environment.point("before commit", subject)

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import itertools
 from collections.abc import Callable
 
 
@@ -10,7 +11,7 @@ class Signal:
 
     def __init__(self) -> None:
         self.version = 0
-        self.listeners: set[Callable[[], None]] = set()
+        self.listeners: dict[Callable[[], None], None] = {}  # in order, so that a simulation repeats
 
     def notify(self) -> None:
         self.version += 1
@@ -22,6 +23,7 @@ class Turnstile:
     """Lets tasks that wait together go on in the order of their positions, one for each turn of the loop."""
 
     def __init__(self) -> None:
+        self._arrivals = itertools.count()
         self.waiting: dict[asyncio.AbstractEventLoop, list[tuple[int, int, asyncio.Future[None]]]] = {}
 
     def join(self, position: int, turn: asyncio.Future[None]) -> asyncio.Future[None]:
@@ -30,7 +32,7 @@ class Turnstile:
         if loop not in self.waiting:
             self.waiting[loop] = []
             loop.call_soon(self._open, loop)
-        heapq.heappush(self.waiting[loop], (position, id(turn), turn))
+        heapq.heappush(self.waiting[loop], (position, next(self._arrivals), turn))
         return turn
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> None:

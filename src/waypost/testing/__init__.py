@@ -2,5 +2,6 @@
 
 from waypost.testing._crashtest import assert_survives_crashes, crashtest
 from waypost.testing._findings import CrashReport, Trial
+from waypost.testing._simulation import simulate
 
-__all__ = ["CrashReport", "Trial", "assert_survives_crashes", "crashtest"]
+__all__ = ["CrashReport", "Trial", "assert_survives_crashes", "crashtest", "simulate"]

@@ -1,0 +1,191 @@
+"""Random workflows, and the app that plays them."""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+from waypost._app import App
+from waypost._errors import Conflict, Denied, Rejected, Stale
+from waypost._runtime import context
+from waypost._runtime.attempts import attempts
+from waypost._runtime.delivery import Happened
+from waypost._runtime.sagas import saga
+from waypost._runtime.waits import receive, sleep
+from waypost.testing._simulation.machine import PATIENCE_SECONDS, Process
+from waypost.testing._simulation.world import TRANSIT_SECONDS, Action, World
+
+RECEIVERS = ("keyed", "askable", "blind")
+
+
+@dataclass
+class Node:
+    kind: str
+    parts: "list[Node]" = field(default_factory=list)
+    traits: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        inside = [*map(repr, self.parts), *(f"{name}={value}" for name, value in self.traits.items() if value)]
+        return f"{self.kind}({', '.join(inside)})"
+
+
+class Failure(Exception):
+    """What the workflows raise inside their sagas."""
+
+
+def generate(chance: random.Random, depth: int = 3, *, in_saga: bool = False) -> Node:
+    leaves = {"effect": 8, "step": 2, "sleep": 1, "receive": 1, "fail": 2 * in_saga}
+    groups = {"sequence": 3, "gather": 2, "task_group": 2, "child": 2, "saga": 3, "attempts": 1}
+    kinds = groups if depth == 3 else leaves | groups if depth else leaves
+    [kind] = chance.choices(list(kinds), list(kinds.values()))
+    if kind in groups:
+        inner = in_saga or kind in ("saga", "attempts")
+        return Node(kind, [generate(chance, depth - 1, in_saga=inner) for _ in range(chance.randint(2, 3))])
+    if kind == "sleep":
+        return Node(kind, traits={"seconds": chance.choice([0.1, 100])})
+    if kind != "effect":
+        return Node(kind)
+    odds = {"undo": 0.75, "approval": 0.2, "guard": 0.2, "rejects": 0.08}
+    traits: dict[str, Any] = {name: chance.random() < odd for name, odd in odds.items()}
+    return Node(kind, traits=traits | {"receiver": chance.choice(RECEIVERS), "key": chance.choice([0] * 8 + [1, 2])})
+
+
+class Agent:
+    """The app as one process has it."""
+
+    def __init__(self, process: Process, world: World, programs: dict[str, Node]) -> None:
+        self._process = process
+        self._world = world
+        self._programs = programs
+        self._effects: dict[str, Any] = {}
+        self.app = App("simulation", patience=PATIENCE_SECONDS)
+        self.app._home.environment, self.app._home._engine = process, process.engine
+        self._think = self.app.step(name="think", retries=20)(self._thinking)
+        self._stock = self.app.step(name="stock")(self._reading_stock)
+        self._child = self.app.workflow(name="child")(self._playing_child)
+        self.main = self.app.workflow(name="main")(self._playing_main)
+        for node in [node for program in programs.values() for node in _walk(program) if node.kind == "effect"]:
+            if (name := _effect_name(node)) not in self._effects:
+                self._effects[name] = self._declare(name, node.traits)
+
+    async def _thinking(self, place: str, fail: bool = False) -> int:
+        chance = self._process.machine.chance
+        await asyncio.sleep(chance.uniform(0, 0.05))
+        if fail:
+            raise Failure(place)
+        if not self._world.reliable and chance.random() < 0.1:
+            raise ConnectionError
+        return chance.choice([1, 1, 1, 2])
+
+    async def _reading_stock(self, place: str) -> int:
+        return self._world.stock
+
+    async def _send(self, action: Action) -> str:
+        wait = None if self._process.dead else self._world.send(action)
+        await asyncio.sleep(wait or 0.01)
+        if wait is None:
+            raise ConnectionError
+        return action.key
+
+    async def _look(self) -> Happened[str] | None:
+        key = context.idempotency_key()
+        return Happened(key) if key in self._world.landed else None
+
+    def _declare(self, name: str, traits: dict[str, Any]) -> Any:
+        keyed, business_key = traits["receiver"] == "keyed", f"{name} {traits['key']}" if traits["key"] else None
+        sending: dict[str, Any] = {"idempotent": keyed, "arrives_within": TRANSIT_SECONDS}
+
+        async def act(run: str, place: str, amount: int) -> str:
+            if traits["rejects"]:
+                raise Rejected("closed")
+            key = context.idempotency_key()
+            return await self._send(
+                Action(key, run, place, amount, keyed, traits["approval"], business_key, traits["undo"])
+            )
+
+        async def undo(run: str, place: str, amount: int, result: str) -> str:
+            return await self._send(Action(context.idempotency_key(), run, place, amount, keyed, undoes=result))
+
+        async def guard(place: str) -> None:
+            await self._stock.unchanged(place)
+
+        once: dict[str, Any] = {"once_per": "one", "ignore": ["run", "place"]} if business_key else {}
+        effect = self.app.effect(name=name, needs_approval=traits["approval"], **once, **sending)(act)
+        if traits["guard"]:
+            effect.guard(guard)
+        if traits["undo"]:
+            effect.undo(**sending)(undo)
+        if traits["receiver"] == "askable":
+            effect.lookup(self._look)
+            if traits["undo"]:
+                effect.undo.lookup(self._look)
+        return effect
+
+    async def _playing_main(self, run: str) -> list[str]:
+        return await self._play(run, self._programs[run], "0")
+
+    async def _playing_child(self, run: str, place: str) -> list[str]:
+        node = self._programs[run]
+        for part in place.split(".")[1:]:
+            node = node.parts[int(part.partition("@")[0])]
+        return await self._play(run, Node("sequence", node.parts), place)
+
+    async def _play(self, run: str, node: Node, place: str) -> list[str]:
+        """Returns the keys of the effects that stand, and the messages that it took."""
+        match node.kind:
+            case "effect":
+                return await self._act(run, node, place)
+            case "step" | "fail":
+                await self._think(place, node.kind == "fail")
+            case "sleep":
+                await sleep(node.traits["seconds"] + len(place) / 1000)
+            case "receive":
+                return [await receive("news")]
+            case "child":
+                return await self._child(run, place)
+            case "saga" | "attempts":
+                return await self._recovering(run, node, place)
+            case _:
+                return await self._play_parts(run, node, place)
+        return []
+
+    async def _play_parts(self, run: str, node: Node, place: str, suffix: str = "") -> list[str]:
+        parts = [(part, f"{place}.{index}{suffix}") for index, part in enumerate(node.parts)]
+        if node.kind == "gather":
+            results = await asyncio.gather(*(self._play(run, *part) for part in parts))
+        elif node.kind == "task_group":
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._play(run, *part)) for part in parts]
+            results = [task.result() for task in tasks]
+        else:
+            results = [await self._play(run, *part) for part in parts]
+        return [item for result in results for item in result]
+
+    async def _recovering(self, run: str, node: Node, place: str) -> list[str]:
+        try:
+            if node.kind == "saga":
+                async with saga():
+                    return await self._play_parts(run, node, place)
+            async for attempt in attempts(2):
+                async with attempt:
+                    return await self._play_parts(run, node, place, f"@{attempt.number}")
+        except* Failure:
+            pass
+        return []
+
+    async def _act(self, run: str, node: Node, place: str) -> list[str]:
+        amount = await self._think(place)
+        if node.traits["guard"]:
+            await self._stock(place)
+        try:
+            return [await self._effects[_effect_name(node)](run, place, amount)]
+        except (Rejected, Denied, Conflict, Stale):
+            return []
+
+
+def _walk(node: Node) -> list[Node]:
+    return [node, *(inner for part in node.parts for inner in _walk(part))]
+
+
+def _effect_name(node: Node) -> str:
+    return "_".join(name if value is True else str(value) for name, value in node.traits.items() if value)

@@ -1,0 +1,145 @@
+"""One seed: a time of faults, then a calm in which every run must end, and then the reckoning."""
+
+import asyncio
+import random
+from typing import Any
+
+from waypost._client import Client
+from waypost._errors import RunStopped, StoreError
+from waypost.testing._simulation import programs
+from waypost.testing._simulation.machine import Machine, Process
+from waypost.testing._simulation.people import Person
+from waypost.testing._simulation.programs import Agent
+from waypost.testing._simulation.world import World
+
+_ROUND_SECONDS = 0.7
+_CALM_ROUNDS = 300
+_MOST_TURNS = 100_000
+_ENDED = ("completed", "cancelled")
+
+
+class Scenario:
+    def __init__(self, seed: int) -> None:
+        self._chance = random.Random(seed)
+        self._machine = Machine(self._chance)
+        self.world = World(self._machine)
+        self._programs = {run: programs.generate(self._chance) for run in ("a", "b")[: self._chance.randint(1, 2)]}
+        self._kill_odds = self._chance.choice([0, 0.01, 0.04])
+        self._freeze_odds = self._chance.choice([0, 0.02])
+        self._living: dict[Process, asyncio.Task[Any]] = {}
+        self._desk = Process(self._machine, lambda _: None)
+        self._client = Client(Agent(self._desk, self.world, {}).app)
+        self._person = Person(self._machine, self.world, self._client)
+
+    def play(self) -> None:
+        faulty_rounds = self._chance.randint(2, 15)
+        found: list[dict[str, Any]] = []
+        for number in range(faulty_rounds + _CALM_ROUNDS):
+            self.world.reliable = number >= faulty_rounds
+            if len(self._living) < 2:
+                self._spawn()
+            self._run_until(self._machine.seconds + _ROUND_SECONDS)
+            found = [self._client.explain(run.run).to_json() for run in self._client.list() if run.parent is None]
+            self._raise_faults()
+            if (
+                self.world.reliable
+                and len(found) == len(self._programs)
+                and all(run["status"] in _ENDED for run in found)
+            ):
+                break
+            for run in found:
+                self._person.attend(run)
+            self._jump(found)
+        self._run_until(self._machine.seconds + 10)
+        self._reckon(found)
+        self._raise_faults()
+
+    def _raise_faults(self) -> None:
+        if self.world.faults:
+            raise AssertionError(self.world.faults[0])
+
+    def _spawn(self) -> None:
+        process = Process(self._machine, self._at_point)
+        agent = Agent(process, self.world, self._programs)
+
+        async def drive(run: str) -> None:
+            try:
+                await agent.main.run(run, run)
+            except RunStopped:
+                pass
+            except StoreError:
+                if not process.dead:
+                    raise
+
+        async def drive_all() -> None:
+            await asyncio.gather(*map(drive, self._programs))
+
+        self._living[process] = process.loop.create_task(drive_all())
+
+    def _at_point(self, process: Process) -> None:
+        roll = 1 if self.world.reliable else self._chance.random()
+        if roll < self._kill_odds:
+            process.dead = True
+            self.world.counts["kills"] += 1
+        elif roll < self._kill_odds + self._freeze_odds:
+            process.frozen_until = self._machine.seconds + self._chance.uniform(0.5, 3)
+            self.world.counts["pauses"] += 1
+
+    def _jump(self, found: list[dict[str, Any]]) -> None:
+        """The clock leaps to the next timer when nothing else is to be done, and now and then for no reason."""
+        idle = all(run["status"] in _ENDED or run["reason"] == "timer" for run in found)
+        if idle or (not self.world.reliable and self._chance.random() < 0.05):
+            self._machine.seconds += 101
+            self.world.catch_up()
+
+    def _run_until(self, end: float) -> None:
+        for _ in range(_MOST_TURNS):
+            turns = {process: at for process in self._living if (at := process.next_turn()) is not None}
+            soonest = min(turns.values(), default=end)
+            self._machine.seconds = max(self._machine.seconds, min(soonest, end))
+            self.world.catch_up()
+            if soonest >= end:
+                return
+            process = self._chance.choice([p for p, at in turns.items() if at <= self._machine.seconds])
+            process.loop.turn()
+            if process.dead or self._living[process].done():
+                task, was_dead = self._living.pop(process), process.dead
+                process.bury()
+                if (error := task.done() and not task.cancelled() and task.exception()) and not was_dead:
+                    raise error
+        raise AssertionError("a process spins")
+
+    def _reckon(self, found: list[dict[str, Any]]) -> None:
+        world = self.world
+        for run in found:
+            name, world.counts[run["status"]] = run["run"], world.counts[run["status"]] + 1
+            standing = {action.key: action for action in world.standing() if action.run == name}
+            effects = [call for call in run["calls"] if call["kind"] == "effect"]
+            recorded = {call["key"] for call in effects if call["state"] == "done" and not call["taken_from"]}
+            if run["status"] not in _ENDED:
+                world.faults.append(f"{name} did not end in the calm")
+            elif recorded != standing.keys():
+                world.faults.append(f"the ledger of {name} and the world differ on {recorded ^ standing.keys()}")
+            elif run["status"] == "completed":
+                self._reckon_result(name, run["result"], {call["key"] for call in effects if call["taken_from"]})
+
+    def _reckon_result(self, name: str, result: list[str], taken: set[str]) -> None:
+        world = self.world
+        standing = {action.key: action for action in world.standing() if action.run == name}
+        messages = [item for item in result if item.startswith("message")]
+        if len(set(messages)) < len(messages):
+            world.faults.append(f"{name} took a message twice")
+        if hollow := set(result) - set(messages) - taken - standing.keys():
+            world.faults.append(f"{name} returned receipts for what does not stand: {hollow}")
+        for key, action in standing.items():
+            if action.undoable and key not in result and key not in self._person.left_standing:
+                world.faults.append(f"{action} outlived its saga")
+
+    def describe(self) -> str:
+        runs = [self._client.explain(run.run).to_text(everything=True) for run in self._client.list() if not run.parent]
+        return "\n\n".join([*(f"{run}: {program}" for run, program in self._programs.items()), *runs])
+
+    def close(self) -> None:
+        for process in [*self._living, self._desk]:
+            process.bury()
+        self._machine.store.close()

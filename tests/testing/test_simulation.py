@@ -1,0 +1,89 @@
+"""A quick fixed set of seeds, and proof that the simulator notices when a safeguard is taken out."""
+
+import copy
+import re
+
+import pytest
+
+from waypost._journal.replay import Replay
+from waypost._journal.states import Kind, State
+from waypost._runtime import effects, undoing
+from waypost._store import calls, runs
+from waypost.testing import simulate
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_every_promise_holds_under_faults(first):
+    counts = [simulate(seed) for seed in range(first, first + 50)]
+    for event in ("kills", "pauses", "reply lost", "rewinds", "undos", "approvals", "doubts resolved", "completed"):
+        assert any(count[event] for count in counts), f"no seed had any {event}"
+
+
+def test_a_seed_repeats():
+    assert [simulate(seed) for seed in range(15)] == [simulate(seed) for seed in range(15)]
+
+
+def no_fence(patch):
+    patch.setattr(runs, "hold", lambda tx, run_id, epoch, progress=False: runs.interrupt_of(tx, run_id))
+    patch.setattr(runs, "renew", lambda *_: True)
+
+
+def no_intent(patch):
+    insert, update = calls.insert, calls.update
+    patch.setattr(calls, "check_move", lambda *_: None)
+    patch.setattr(calls, "insert", lambda tx, run_id, call: call.state is State.SENDING or insert(tx, run_id, call))
+    patch.setattr(
+        calls, "update", lambda tx, run, call: (update if calls.get(tx, run, call.number) else insert)(tx, run, call)
+    )
+
+
+def no_rule_2(patch):
+    patch.setattr(Replay, "obstacles", lambda *_: ())
+    patch.setattr(Replay, "owed_effects", lambda *_: ())
+
+
+def reusable_approval(patch):
+    draft = effects._draft
+
+    def reuse(branch, effect, *rest):
+        call = draft(branch, effect, *rest)
+        earlier = branch.execution.read(lambda tx: calls.load_with_set_aside(tx, branch.execution.run_id))
+        if any(other.name == call.name and other.entry and other.entry.decisions for other, _ in earlier):
+            call.state, call.entry.approval = State.APPROVED, None
+        return call
+
+    patch.setattr(effects, "_draft", reuse)
+
+
+def repeated_undo(patch):
+    get = calls.get
+
+    def forgetful(tx, run_id, number):
+        call = copy.deepcopy(get(tx, run_id, number))
+        if call and call.kind is Kind.EFFECT and call.state is State.DONE:
+            call.entry.undo = None
+        return call
+
+    patch.setattr(calls, "get", forgetful)
+    patch.setattr(undoing.claims, "account_for_effects", lambda driver, *_: driver.give_way())
+
+
+@pytest.mark.parametrize(
+    ("breakage", "symptom"),
+    [
+        (no_fence, "landed twice|repeats|UNIQUE|cannot go from"),
+        (no_intent, "with no record"),
+        (no_rule_2, "repeats"),
+        (reusable_approval, "without an approval"),
+        (repeated_undo, "undid what did not stand"),
+    ],
+)
+def test_a_deliberate_breakage_is_caught_and_names_its_seed(monkeypatch, breakage, symptom):
+    breakage(monkeypatch)
+    for seed in range(300):
+        try:
+            simulate(seed)
+        except AssertionError as failure:
+            if re.match(rf"Seed {seed}: .*({symptom})", str(failure)):
+                return
+    pytest.fail("no seed noticed")
