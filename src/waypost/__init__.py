@@ -36,6 +36,7 @@ from waypost._runtime.rehearsal import Finding
 from waypost._runtime.sagas import Standing, saga
 from waypost._runtime.tries import Try, current_try, spend
 from waypost._runtime.waits import receive, receive_sync, sleep, sleep_sync
+from waypost._steering.doctoring import Symptom
 from waypost._steering.listing import RunSummary
 from waypost._steering.rewinds import History, Rewind
 from waypost._values.secrets import Secret
@@ -70,6 +71,7 @@ __all__ = [
     "Standing",
     "Step",
     "StoreError",
+    "Symptom",
     "Try",
     "Undecodable",
     "UnknownRun",

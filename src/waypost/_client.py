@@ -14,7 +14,7 @@ from waypost._journal.records import MAX_ID_CHARACTERS, Decision, Event, check_i
 from waypost._journal.states import Status
 from waypost._runtime.environment import Environment
 from waypost._runtime.rehearsal import Finding
-from waypost._steering import answering, interrupting, listing, resolving, rewinds
+from waypost._steering import answering, doctoring, interrupting, listing, resolving, rewinds
 from waypost._steering.listing import RunSummary
 from waypost._steering.rewinds import History, Rewind
 from waypost._store import situations, urls
@@ -26,6 +26,7 @@ from waypost._values.secrets import mask_urls
 _NOT_GIVEN: Any = object()
 _MAX_REASON_CHARACTERS = 10_000
 _Findings: TypeAlias = list[Finding]
+_Symptoms: TypeAlias = list[doctoring.Symptom]
 
 
 class Explanation:
@@ -200,6 +201,10 @@ class Client:
     def upgrade(self, app: App, run_id: str, *, by: str | None = None) -> Finding:
         """Moves a run to the bundle and newest version in `app`, if it passes `check` with them."""
         return _deploying.upgrade(self._store, app._home, run_id, _who(run_id, by))
+
+    def doctor(self) -> _Symptoms:
+        """Examines the file, every record's checksum, runs that nobody is moving, and the version of SQLite."""
+        return doctoring.examine(self._store)
 
     def list(
         self, status: str | None = None, *, limit: int | None = None, needs_person: bool = False

@@ -354,3 +354,28 @@ def test_check_notices_that_an_open_saga_has_lost_an_undo(sync_project):
     sync_project.waits()
     sync_project.edit("@book.undo(idempotent=True)", "")
     assert "undo_missing" in sync_project.waypost("check", "agent.py", exits=1).out
+
+
+def test_a_child_cannot_finish_with_a_saga_of_its_own_left_open(async_project):
+    write(
+        async_project,
+        """
+    async def waiting():
+        async with waypost.saga():
+            await book("car")
+            await waypost.receive("never")
+
+    @app.workflow
+    async def child():
+        child.task = asyncio.create_task(waiting())
+        await nap(0.1)
+
+    @app.workflow
+    async def main():
+        await child()
+        die_once()
+    """,
+    )
+    async_project.run(exits=KILLED)
+    async_project.call()
+    assert world() == "+car -car"

@@ -1,12 +1,13 @@
 """Awkward values through real runs and real restarts."""
 
-import contextlib
-import sqlite3
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import waypost
+from waypost._journal.states import State
+from waypost._store import calls
 
 from support.project import KILLED
 from support.world import note, notes
@@ -119,8 +120,10 @@ def test_any_class_can_be_registered_with_its_own_encoding(project):
 def test_stored_bytes_never_cause_an_import_or_a_call(project, state, outcome):
     Path("trap.py").write_text("open('sprung', 'w').close()\nclass Trap(Exception): ...")
     crashed(project, "1")
-    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store, store:
-        store.execute("UPDATE waypost_calls SET state = ?, outcome = ?", (state, outcome))
+    with project.client() as client:  # forged with a valid checksum
+        client._store.write(
+            lambda tx: calls.update(tx, "r", replace(calls.get(tx, "r", 1), state=State(state), outcome=outcome))
+        )
     project.run(exits=4)
     assert project.explain()["reason"] == "undecodable"
     assert not Path("sprung").exists()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from waypost._cli.terminal import AsJson, RunId, StoreOption, print_json, say
+from waypost._cli.terminal import FAILED, AsJson, RunId, StoreOption, print_json, say
 from waypost._client import Client
 from waypost._journal.states import Status
 from waypost._steering.listing import RunSummary
@@ -74,3 +74,14 @@ def history(
         print_json(found.to_json())
     else:
         print(found.to_text(everything=everything))
+
+
+def doctor(store: StoreOption = None, as_json: AsJson = False) -> None:
+    """Check the store, stuck runs and the version of SQLite. Exits 1 if anything is damaged."""
+    with Client(store) as client:
+        symptoms = client.doctor()
+    if as_json:
+        print_json([symptom.to_json() for symptom in symptoms])
+    else:
+        print("\n".join(printable(f"{s.severity}: {s.text}") for s in symptoms) or "Nothing is wrong.")
+    raise typer.Exit(FAILED if any(symptom.severity == "error" for symptom in symptoms) else 0)

@@ -78,6 +78,8 @@ class Situation:
     @property
     def verdict(self) -> Verdict:
         status = self.run.status
+        if status not in FINAL and any(call.entry for call in self.in_state(State.DAMAGED)):
+            return Verdict.MUST_RESTART
         if status is Status.FAILED and self.run.detail.get("undone"):
             return Verdict.MUST_RESTART
         if status is Status.FAILED and self.run.detail.get("retry"):

@@ -19,7 +19,7 @@ _VERDICTS = {
     Verdict.SAFE_TO_RESUME: "safe to resume. Nothing that finished will be done again.",
     Verdict.WAITING: "waiting. It holds no process.",
     Verdict.NEEDS_DECISION: "needs a decision from you.",
-    Verdict.MUST_RESTART: "must restart. It cannot go on from undone work: see what stands, and use a new id.",
+    Verdict.MUST_RESTART: "must restart. Work was undone or a record is damaged: see what stands, and use a new id.",
 }
 _REMEDIES: dict[Reason | None, str] = {
     Reason.DIVERGED: "Nothing new was sent. If the code has changed, restore it. If not, something outside a step "
@@ -28,6 +28,7 @@ _REMEDIES: dict[Reason | None, str] = {
     Reason.CRASH_LOOP: "Find what kills the process (memory, a fatal signal, os._exit). Resuming tries once more.",
     Reason.VERSION_MISSING: "Declare that version beside the new one, or move the run with `waypost upgrade`.",
     Reason.OVER_BUDGET: "Raise the workflow's budget= and resume, or cancel the run.",
+    Reason.DAMAGED: "Restore the store from a backup, or ask the receivers what this run did.",
     Reason.UNDO_FAILED: "--happened says that you undid it by hand, and --abandon lets the effect stand.",
 }
 _PAST = {
@@ -45,6 +46,7 @@ def report(situation: Situation, *, everything: bool = False) -> str:
         "Finished": rows(situation.in_state(State.DONE), most),
         "Undone": rows(situation.in_state(State.UNDONE), most),
         "Did not finish": rows(situation.in_state(*ERRORS, State.CANCELLED, State.RUNNING), most),
+        "Damaged": rows(situation.in_state(State.DAMAGED), most),
         "Being sent": rows(situation.in_state(State.SENDING), most),
         "Waiting": _stories(situation, situation.in_state(*UNSENT, State.WAITING, State.RETRYING), most, _about_wait),
         "Messages not taken": _messages(situation, most),

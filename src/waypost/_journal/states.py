@@ -32,6 +32,7 @@ class Reason(StrEnum):
     STALE = "stale"
     UNDO_FAILED = "undo_failed"
     OVER_BUDGET = "over_budget"
+    DAMAGED = "damaged"
 
 
 class Interrupt(StrEnum):
@@ -71,6 +72,8 @@ class State(StrEnum):
     REJECTED = "rejected"
     NOT_SENT = "not_sent"
     UNDONE = "undone"
+    DAMAGED = "damaged"
+    """Never stored: how a record reads when it fails its checksum."""
     # Only for calls that are no effects:
     FAILED = "failed"
     RETRYING = "retrying"
@@ -81,7 +84,7 @@ class State(StrEnum):
 
 FINAL = frozenset({Status.COMPLETED, Status.CANCELLED})
 UNSENT = frozenset({State.AWAITING_APPROVAL, State.APPROVED})
-STANDING = frozenset({State.SENDING, State.IN_DOUBT, State.DONE})
+STANDING = frozenset({State.SENDING, State.IN_DOUBT, State.DONE, State.DAMAGED})
 UNSETTLED = frozenset({State.SENDING, State.IN_DOUBT})
 ERRORS = frozenset({State.REJECTED, State.NOT_SENT, State.FAILED})
 

@@ -6,7 +6,7 @@ from waypost._errors import Unstorable
 from waypost._journal import divergence
 from waypost._journal.records import Call
 from waypost._journal.states import UNSETTLED, Kind, Reason, State
-from waypost._runtime import claims, context, undoing
+from waypost._runtime import claims, context, sagas, undoing
 from waypost._runtime.context import Branch
 from waypost._runtime.definitions import WorkflowDefinition
 from waypost._runtime.drivers import Driver
@@ -41,7 +41,7 @@ async def perform(
     execution.check()
     if outcome.error is None:
         # Once it has finished, no replay would come to its sagas.
-        await claims.catch_up(driver, execution, lambda saga: saga.id.startswith(call.inner_scope))
+        await sagas.undo_abandoned(driver, execution, None, call.inner_scope)
         try:
             call.outcome, outcome.value = pinned.store_result(outcome.value, call.number)
         except Unstorable as unstorable:

@@ -24,6 +24,8 @@ def _shown(call: Call) -> str:
 
 def _unsettled(tx: Transaction, call: Call, holder_run: str, holder: Call) -> Call | None:
     """What `call` must wait for before it can be answered: the holder itself, or its undo."""
+    if holder.state is State.DAMAGED:
+        return holder
     undo = calls.get(tx, holder_run, holder.ledger.undo or 0)
     if undo and undo.state in UNSETTLED:
         return undo
@@ -68,6 +70,9 @@ async def is_held(driver: Driver, mine: Delivery) -> bool:
         await driver.give_way()
         await execution.heed(driver)
         execution.check()
+        if call.state is State.DAMAGED:
+            why = f"call {call.number} of run {run.id} holds its once_per key, and that record is damaged"
+            await execution.block(driver, Reason.DAMAGED, {"why": why})
         if run.id == execution.run_id:
             await driver.wait(execution.changed, execution.changed.version, TICK_SECONDS)
             continue

@@ -22,7 +22,7 @@ from waypost._store.transaction import Transaction
 from waypost._store.urls import Address
 from waypost._values import blobs
 
-_FAULTS = (Reason.DIVERGED, Reason.UNDECODABLE, Reason.VERSION_MISSING)
+_FAULTS = (Reason.DAMAGED, Reason.DIVERGED, Reason.UNDECODABLE, Reason.VERSION_MISSING)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from waypost._errors import (
 from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import MAX_CRASHES, Call, Run, check_id
-from waypost._journal.states import FINAL, Interrupt, Reason, Status
+from waypost._journal.states import FINAL, Interrupt, Reason, State, Status
 from waypost._runtime import ending, hosts, winding_back
 from waypost._runtime.definitions import WorkflowDefinition, stored_bundle
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
@@ -38,6 +39,8 @@ _STOPS: dict[Status, type[RunStopped]] = {
     Status.CANCELLED: RunCancelled,
 }
 _LONGEST_POLL_SECONDS = 0.1
+
+_log = logging.getLogger("waypost")
 
 
 @dataclass
@@ -159,7 +162,12 @@ class Runner:
             history.retry(tx, run, history.AUTOMATIC)
         # A cancel runs none of the workflow's code.
         workflow = self._workflow if run.interrupt is Interrupt.CANCEL else self._workflow.at_version(run.version)
-        if run.interrupt is Interrupt.PAUSE:
+        recorded = calls.load(tx, run.id)
+        damaged = [call for call in recorded if call.state is State.DAMAGED]
+        if beyond_repair := next((call for call in damaged if call.entry), None):
+            why = f"the record of call {beyond_repair.number} is not as it was written, and cannot be made again"
+            runs.set_status(tx, run.id, Status.BLOCKED, Reason.DAMAGED, {"why": why})
+        elif run.interrupt is Interrupt.PAUSE:
             situations.set_paused(tx, run.id)
         elif workflow is None:
             why = f"it needs version {run.version!r} of {run.workflow}, which is not loaded"
@@ -169,8 +177,12 @@ class Runner:
             runs.set_status(tx, run.id, Status.BLOCKED, Reason.CRASH_LOOP, {"why": why})
             runs.set_crashes(tx, run, MAX_CRASHES - 1)  # a person who runs it again gets one more try
         else:
+            if damaged:
+                _log.warning("Run %s falls back from call %s, whose record is damaged.", run.id, damaged[0].number)
+                history.recover(tx, run.id, recorded)
+                recorded = calls.load(tx, run.id)
             runs.set_status(tx, run.id, Status.RUNNING)
-            return _Claim(workflow, lease, runs.input_of(tx, run.id), calls.load(tx, run.id))
+            return _Claim(workflow, lease, runs.input_of(tx, run.id), recorded)
         lease.release(tx)
         return self._situation(tx)
 

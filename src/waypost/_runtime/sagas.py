@@ -154,19 +154,23 @@ class _Open(Members):
                     replay.claim_number(call.number)
 
 
-async def undo_abandoned(driver: Driver, execution: Execution, error: BaseException | None) -> None:
-    """Undoes the sagas of branches that the workflow ended without, as `gather` leaves them when one fails."""
+async def undo_abandoned(driver: Driver, execution: Execution, error: BaseException | None, scope: str = "") -> None:
+    """Undoes the sagas in `scope` that are still open at its end, as `gather` leaves them when one branch fails."""
     stillness = Stillness(execution)
     while stillness.seconds < execution.engine.patience_seconds / 2:
         seen = execution.changed.version
-        while execution.sagas:
-            saga = execution.sagas[-1]
+        while left := [saga for saga in execution.sagas if saga.id.startswith(scope)]:
+            saga = left[-1]
             saga.shut = True
             if error:
                 execution.saga_errors.append((error, saga.calls))
             await saga.undo(driver)
+            if saga in execution.sagas:  # a plain `def` on the loop cannot wait for whoever is undoing it
+                return
         with execution.lock:  # on a replay, a branch may still be on its way to a saga that was undone here before
-            if not any(call.kind is Kind.UNDO for call in execution.replay.owed_effects()):
+            if not any(
+                call.kind is Kind.UNDO and call.scope.startswith(scope) for call in execution.replay.owed_effects()
+            ):
                 return
         await stillness.tick(driver, seen)
 

@@ -1,8 +1,9 @@
 """The SQL for calls: the journal and the ledger."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from waypost._errors import Denied
@@ -12,23 +13,49 @@ from waypost._store.transaction import Transaction, escape, unescape
 from waypost._values.codec import Codec
 
 _FIELDS = (
-    "number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, once_key, entry"
+    "checksum, number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, "
+    "once_key, entry"
 )
-_INSERT = f"INSERT INTO waypost_calls (run, {_FIELDS}, outcome, taken_from) VALUES ({', '.join('?' * 18)})"
+_INSERT = f"INSERT INTO waypost_calls (run, {_FIELDS}, outcome, taken_from) VALUES ({', '.join('?' * 19)})"
 _SELECT = f"SELECT {_FIELDS}, outcome FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
 _KINDS = {str(kind): kind for kind in Kind}
 _STATES = {str(state): state for state in State}
 _BLANK_ENTRY = asdict(Entry(""))
 _PREVIEWED_BYTES = 8192
-_REPORTED = f"CASE WHEN entry IS NOT NULL OR state != 'done' OR length(outcome) < {_PREVIEWED_BYTES} THEN outcome END"
+_LEFT_OUT = 0
+"""In place of an outcome that a query does not fetch, whose record so cannot be verified."""
+_REPORTED = (
+    f"CASE WHEN entry IS NULL AND state = 'done' AND length(outcome) >= {_PREVIEWED_BYTES} "
+    f"THEN {_LEFT_OUT} ELSE outcome END"
+)
+
+
+def _checksum(call: Call, entry: str | None) -> int:
+    """Of all that a replay relies on. `sending` becomes `in_doubt` in bulk, so the two count as one."""
+    state = State.IN_DOUBT if call.state is State.SENDING else call.state
+    identity = f"{call.number} {call.kind} {call.name} {call.digest} {call.scope} {call.after} {call.twin}"
+    text = f"{identity} {state} {entry} {len(call.args or b'')}".encode("utf-8", "surrogatepass")
+    return zlib.crc32(call.outcome or b"", zlib.crc32(call.args or b"", zlib.crc32(text)))
 
 
 def _call(row: Any) -> Call:
-    number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, key, entry, out = row
-    return Call(
-        *(number, _KINDS[kind], unescape(name), digest, scope, after, twin, _STATES[state], at),
-        *(compared, args, out, position, bool(excused), key, _entry(entry) if entry else None),
-    )
+    """Never fails. A record that is not as it was written comes back marked as damaged."""
+    checksum, number, kind, name, digest, scope, after, twin, state, at, compared, args, *rest = row
+    position, excused, key, entry, outcome = rest
+    try:
+        call = Call(
+            *(number, _KINDS[kind], unescape(name), digest, scope, after, twin, _STATES[state], at),
+            *(compared, args, outcome or None, position, bool(excused), key, _entry(entry) if entry else None),
+        )
+        if outcome == _LEFT_OUT or _checksum(call, entry) == checksum:
+            return call
+    except (LookupError, TypeError, ValueError):
+        pass
+    harmless = entry is None and _KINDS.get(kind) in (Kind.STEP, Kind.VALUE)
+    shown = Kind.STEP if harmless else _KINDS.get(kind, Kind.EFFECT)
+    call = Call(number, shown, str(name), "", "", 0, None, State.DAMAGED, 0.0)
+    call.entry = None if harmless else Entry("")
+    return call
 
 
 def _entry(text: str) -> Entry:
@@ -99,13 +126,15 @@ def takers(tx: Transaction, run_id: str, number: int) -> list[str]:
 
 def awaiting_approval(tx: Transaction) -> list[tuple[str, Call]]:
     """In all runs."""
-    sql = f"SELECT run, {_FIELDS}, NULL FROM waypost_calls WHERE state = 'awaiting_approval' AND set_aside IS NULL"
+    sql = (
+        f"SELECT run, {_FIELDS}, {_LEFT_OUT} FROM waypost_calls WHERE state = 'awaiting_approval' AND set_aside IS NULL"
+    )
     return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
 
 
 def children(tx: Transaction) -> list[tuple[str, Call]]:
     """Of all runs."""
-    sql = f"SELECT run, {_FIELDS}, NULL FROM waypost_calls WHERE kind = 'child' AND set_aside IS NULL"
+    sql = f"SELECT run, {_FIELDS}, {_LEFT_OUT} FROM waypost_calls WHERE kind = 'child' AND set_aside IS NULL"
     return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
 
 
@@ -119,28 +148,32 @@ def last_used(tx: Transaction, run_id: str) -> tuple[int, int]:
 def insert(tx: Transaction, run_id: str, call: Call) -> None:
     if call.entry:
         check_move(None, call.state)
+    entry = _entry_text(call)
     tx.execute(
         _INSERT,
         (
-            *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
+            *(run_id, _checksum(call, entry)),
+            *(call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
             *(str(call.state), call.at, call.compared, call.args, call.position, int(call.excused), call.once_key),
-            *(_entry_text(call), call.outcome, _taken_from(call)),
+            *(entry, call.outcome, _taken_from(call)),
         ),
     )
 
 
 def update(tx: Transaction, run_id: str, call: Call) -> None:
     """Saves a call's progress. An effect that no longer stands gives up its key, and a finished undo marks its own."""
-    where = (run_id, call.number)
+    where, entry = (run_id, call.number), _entry_text(call)
+    if call.state is State.DAMAGED:  # it is left as it was found
+        return
     if call.entry:
         (state,) = tx.execute("SELECT state FROM waypost_calls WHERE run = ? AND number = ?", where).fetchone()
         check_move(_STATES[state], call.state)
     tx.execute(
         "UPDATE waypost_calls SET state = ?, position = ?, excused = ?, once_key = ?, entry = ?, args = ?, "
-        "outcome = ?, taken_from = ? WHERE run = ? AND number = ?",
+        "outcome = ?, taken_from = ?, checksum = ? WHERE run = ? AND number = ?",
         (
             *(str(call.state), call.position, int(call.excused), call.once_key if call.stands else None),
-            *(_entry_text(call), call.args, call.outcome, _taken_from(call), *where),
+            *(entry, call.args, call.outcome, _taken_from(call), _checksum(call, entry), *where),
         ),
     )
     if call.kind is Kind.UNDO and call.state is State.DONE and (undone := get(tx, run_id, call.ledger.undoes or 0)):
@@ -154,7 +187,8 @@ def delete(tx: Transaction, run_id: str, number: int) -> None:
 
 
 def set_outcome(tx: Transaction, run_id: str, call: Call) -> None:
-    tx.execute("UPDATE waypost_calls SET outcome = ? WHERE run = ? AND number = ?", (call.outcome, run_id, call.number))
+    if stored := get(tx, run_id, call.number):
+        update(tx, run_id, replace(stored, outcome=call.outcome))
 
 
 def amend(tx: Transaction, run_id: str, number: int, change: Callable[[Entry], object], *, owed: bool = False) -> None:
@@ -173,7 +207,7 @@ def doubt_sending(tx: Transaction, run_id: str) -> None:
 def withdraw_requests(tx: Transaction, run_id: str, unwanted: Callable[[Call], bool] = bool) -> None:
     """Closes requests for approval that the run is not waiting for."""
     for row in tx.execute(f"{_SELECT} AND state IN ('awaiting_approval', 'approved')", (run_id,)).fetchall():
-        if unwanted(call := _call(row)):
+        if (call := _call(row)).state is not State.DAMAGED and unwanted(call):
             call.state, call.ledger.withdrawn = State.NOT_SENT, True
             call.outcome = Codec().store_error(Denied("the run no longer asks for it"))
             update(tx, run_id, call)
@@ -182,8 +216,9 @@ def withdraw_requests(tx: Transaction, run_id: str, unwanted: Callable[[Call], b
 def close_all(tx: Transaction, run_id: str) -> None:
     """For when a run is over: nothing in it waits any longer."""
     withdraw_requests(tx, run_id)
-    sql = "UPDATE waypost_calls SET state = 'cancelled', outcome = NULL WHERE run = ? AND set_aside IS NULL"
-    tx.execute(f"{sql} AND state IN ('waiting', 'running', 'retrying')", (run_id,))
+    for row in tx.execute(f"{_SELECT} AND state IN ('waiting', 'running', 'retrying')", (run_id,)).fetchall():
+        if (call := _call(row)).state is not State.DAMAGED:
+            update(tx, run_id, replace(call, state=State.CANCELLED, outcome=None))
 
 
 def set_aside(tx: Transaction, run_id: str, numbers: Iterable[int], branch: int) -> None:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 
-from waypost._journal.records import Entry, Event, Run
+from waypost._journal import rewinding
+from waypost._journal.records import Call, Entry, Event, Run
 from waypost._journal.rewinding import Plan
 from waypost._journal.states import State, Status
 from waypost._store import calls, runs
@@ -65,3 +66,14 @@ def retry(tx: Transaction, run: Run, by: str) -> None:
 
 def _set_adrift(entry: Entry) -> None:
     entry.adrift = entry.bars_namesakes = True
+
+
+def recover(tx: Transaction, run_id: str, recorded: list[Call]) -> None:
+    """Goes back to the last whole record before a damaged step, or does only that step again if more would be lost."""
+    damaged = [call.number for call in recorded if call.state is State.DAMAGED]
+    event = Event("recovery", AUTOMATIC, tx.now, f"the record of call {damaged[0]} was damaged")
+    plan = rewinding.plan(recorded, damaged[0])
+    if plan.messages or plan.undos:
+        branch(tx, run_id, event, damaged[0], damaged)
+    else:
+        rewind(tx, run_id, plan, event, undo=False, allow_new=False)

@@ -52,6 +52,7 @@ _FIRST = (
         set_aside INTEGER,
         once_key TEXT,
         taken_from TEXT,
+        checksum BIGINT NOT NULL,
         entry TEXT,
         compared BLOB,
         args BLOB,

@@ -180,6 +180,11 @@ class SQLite:
                 raise Busy from None
             _patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
 
+    def examine(self) -> list[str]:
+        """What SQLite itself finds wrong with the file."""
+        rows = self.read(lambda tx: tx.execute("PRAGMA integrity_check(10)").fetchall())
+        return [text for (text,) in rows if text != "ok"]
+
     @staticmethod
     def is_own(error: Exception) -> bool:
         """Whether the database raised this, rather than the work."""

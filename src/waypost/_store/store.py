@@ -38,6 +38,9 @@ class Store:
         done.wait()
         return job.result()
 
+    def examine(self) -> list[str]:
+        return self._database.examine()
+
     def is_owned(self, run: Run, now: float) -> bool:
         return run.owner is not None and now < run.lease_until and not self.presence.is_dead(run.owner)
 

@@ -1,0 +1,64 @@
+"""`waypost doctor`: what is wrong with a store, or may become so."""
+
+import functools
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from waypost._errors import StoreError
+from waypost._journal.records import Run
+from waypost._journal.report import clock
+from waypost._journal.states import State, Status
+from waypost._store import calls, runs
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+_SAFE_SQLITE = (3, 51, 3)
+_NEGLECTED_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Symptom:
+    severity: str
+    """`error` for damage, and else `warning`."""
+    run: str | None
+    text: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def examine(store: Store) -> list[Symptom]:
+    symptoms = []
+    try:
+        symptoms += [Symptom("error", None, f"SQLite reports: {problem}") for problem in store.examine()]
+        for run in store.read(lambda tx: runs.newest(tx, None, None)):  # one snapshot each, so as not to hold the log
+            symptoms += store.read(functools.partial(_of_run, store, run))
+    except StoreError as error:
+        symptoms.append(Symptom("error", None, str(error)))
+    if sqlite3.sqlite_version_info < _SAFE_SQLITE:
+        advice = "is reported to have a rare fault with several writers; unless yours has the fix, use 3.51.3 or newer"
+        symptoms.append(Symptom("warning", None, f"SQLite {sqlite3.sqlite_version} {advice}."))
+    return symptoms
+
+
+def _of_run(store: Store, run: Run, tx: Transaction) -> list[Symptom]:
+    damaged = [call for call in calls.load(tx, run.id) if call.state is State.DAMAGED]
+    return [
+        *(
+            Symptom("error", run.id, f"The record of call {call.number} of run {run.id} is damaged.")
+            for call in damaged
+        ),
+        *(Symptom("warning", run.id, f"Run {run.id} {trouble}.") for trouble in _troubles(store, run, tx.now)),
+    ]
+
+
+def _troubles(store: Store, run: Run, now: float) -> Iterator[str]:
+    ready_since = run.updated_at if run.status is Status.QUEUED else run.wake_at
+    if run.status is Status.BLOCKED:
+        yield f"has been blocked ({run.reason}) since {clock(run.updated_at)}"
+    elif run.status is Status.RUNNING and not store.is_owned(run, now):
+        yield "has lost its process"
+    elif ready_since is not None and now - ready_since > _NEGLECTED_SECONDS:
+        yield f"has been ready since {clock(ready_since)}, and no worker has taken it"

@@ -1,0 +1,89 @@
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from support.project import KILLED, finish
+from support.world import notes
+
+AGENT = """
+    @app.step
+    async def decide(): return note("thoughts", 500)
+
+    @app.effect(once_per="x")
+    async def pay(cents): return note("bank", cents)
+
+    @app.workflow
+    async def main():
+        paid = await pay(await decide())
+        die_once()
+        return paid
+"""
+HARM = [
+    "outcome = CAST(replace(CAST(outcome AS TEXT), '500', '900') AS BLOB)",
+    "outcome = NULL",
+    "outcome = 'text'",
+    "state = 'rejected'",
+    "state = 'dome'",
+    "digest = 'other'",
+]
+
+
+def sql(statement):
+    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store, store:
+        store.execute(statement)
+
+
+def harmed(project, number, harm):
+    project.write(AGENT)
+    project.run(exits=KILLED)
+    sql(f"UPDATE waypost_calls SET {harm} WHERE number = {number}")
+    found = project.waypost("doctor", "--json", exits=1).json
+    assert [(s["run"], s["text"][:20]) for s in found if s["severity"] == "error"] == [
+        ("r", f"The record of call {number}")
+    ]
+    assert "Damaged" in project.waypost("explain", "r").out
+
+
+@pytest.mark.parametrize("harm", HARM)
+def test_a_damaged_step_is_made_again_and_reported_and_its_effect_is_not(sync_project, harm):
+    harmed(sync_project, 1, harm)
+    resumed = sync_project.run()
+    assert (resumed.json, notes("thoughts"), notes("bank")) == (500, [500, 500], [500])
+    assert "falls back from call 1" in resumed.err
+    assert "was damaged" in sync_project.waypost("history", "r").out
+    sync_project.waypost("doctor")
+
+
+@pytest.mark.parametrize("harm", [*HARM, "entry = '{'", "entry = NULL", "kind = 'step'", "args = x'00'"])
+def test_a_damaged_effect_blocks_its_run_and_any_that_needs_its_key(sync_project, harm):
+    harmed(sync_project, 2, harm)
+    for run in ("r", "other"):
+        sync_project.run(run, exits=4)
+        assert sync_project.explain(run)["reason"] == "damaged"
+    assert (sync_project.explain()["verdict"], notes("bank")) == ("must_restart", [500])
+
+
+def test_the_doctor_names_runs_that_nobody_is_moving(sync_project):
+    sync_project.write(AGENT)
+    sync_project.run("crashed", exits=KILLED)
+    main = sync_project.load().main
+    for run in ("fresh", "neglected"):
+        finish(main.start(run))
+    sql("UPDATE waypost_runs SET updated_at = updated_at - 3600 WHERE id = 'neglected'")
+    assert {symptom["run"] for symptom in sync_project.waypost("doctor", "--json").json} - {None} == {
+        "crashed",
+        "neglected",
+    }
+
+
+def test_the_doctor_reports_a_damaged_file(sync_project):
+    sync_project.write(AGENT.replace("die_once()", ""))
+    sync_project.run()
+    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store:
+        [(page,)] = store.execute("SELECT rootpage FROM sqlite_master WHERE name = 'waypost_calls'")
+    with Path(".waypost/state.db").open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+    assert "error: " in sync_project.waypost("doctor", exits=1).out
