@@ -110,3 +110,32 @@ def test_attempts_that_make_no_sense_are_refused(sync_project, ways, complaint):
     sync_project.write(f"@app.workflow\ndef main(): list(waypost.attempts({ways}))")
     with pytest.raises(waypost.RunFailed, match=complaint):
         sync_project.call()
+
+
+def test_other_branches_stop_before_a_repair_so_that_it_sees_the_same_on_replay(async_project):
+    async_project.write(
+        TOOLS
+        + """
+    async def shipping():
+        await book("box")
+        await nap(0.2)
+        await book("ship")
+
+    async def failing():
+        await nap(0.1)
+        await confirm("nothing")
+
+    async def repair(error, standing):
+        await book("sorry " + " ".join(effect.result for effect in standing))
+
+    @app.workflow
+    async def main():
+        async with waypost.saga(repair=repair):
+            await asyncio.gather(shipping(), failing())
+        await nap(0.3)
+        die_once()
+    """
+    )
+    async_project.run(exits=KILLED)
+    async_project.call()
+    assert world() == "+box +sorry BOX"

@@ -80,7 +80,8 @@ def test_a_permanent_error_is_not_retried_unless_a_hook_says_otherwise(project):
             "lambda answer, prompt: None if answer > 0.8 else f'{answer} is too unsure of {prompt}'",
             "0.5 is too unsure of hi",
         ),
-        ("lambda answer: 1 / (answer > 0.8)", "division by zero"),
+        ("lambda answer: [] if answer > 0.8 else ['low', 'vague']", "low; vague"),
+        ("lambda answer: 1 / (answer > 0.8)", "the check of ask raised ZeroDivisionError('division by zero')"),
     ],
 )
 def test_a_failed_check_is_fed_to_the_next_try(project, check, feedback):
@@ -173,4 +174,16 @@ def test_failed_tries_and_rewound_calls_count_against_the_budget(project):
 def test_gathered_calls_cannot_overrun_a_budget_of_calls(async_project):
     write(async_project, call="await asyncio.gather(*map(ask, range(50)))", budget="budget=waypost.Budget(calls=5)")
     async_project.blocks("over_budget")
-    assert len(notes("tries")) <= 5
+    assert len(notes("tries")) == len(async_project.states()) == 5
+
+
+def test_a_guard_compares_with_the_answer_of_a_fallback_and_reads_through_it_again(project):
+    pay = """
+    @app.effect
+    async def pay(answer): return answer
+
+    @pay.guard
+    async def _(): await ask.unchanged("hi")
+    """
+    write(project, "retries=0, check=lambda answer: False, fallback=small", call="await pay(await ask('hi'))", more=pay)
+    assert (project.call(), len(notes("tries"))) == ("small", 2)

@@ -51,7 +51,7 @@ def test_a_damaged_step_is_made_again_and_reported_and_its_effect_is_not(sync_pr
     harmed(sync_project, 1, harm)
     resumed = sync_project.run()
     assert (resumed.json, notes("thoughts"), notes("bank")) == (500, [500, 500], [500])
-    assert "falls back from call 1" in resumed.err
+    assert "has to make call 1 again" in resumed.err
     assert "was damaged" in sync_project.waypost("history", "r").out
     sync_project.waypost("doctor")
 
@@ -87,3 +87,25 @@ def test_the_doctor_reports_a_damaged_file(sync_project):
         file.seek((page - 1) * 4096)
         file.write(b"\xff" * 4096)
     assert "error: " in sync_project.waypost("doctor", exits=1).out
+
+
+def test_a_damaged_step_before_a_message_is_made_again_alone(project):
+    project.write("""
+        @app.step
+        async def ask(n): return note("thoughts", n)
+
+        @app.workflow
+        async def main(): return [await ask(1), await waypost.receive("x"), await ask(2), await waypost.receive("x")]
+    """)
+    for message in "78":
+        project.waits()
+        project.waypost("send", "r", "x", message)
+    sql("UPDATE waypost_calls SET outcome = NULL WHERE number = 1")
+    assert (project.call(), notes("thoughts")) == ([1, 7, 2, 8], [1, 2, 1])
+
+
+def test_a_damaged_run_is_reported_without_a_traceback(sync_project):
+    sync_project.load(AGENT).main.start("r")
+    sql("UPDATE waypost_runs SET status = 'qeued'")
+    assert "run r is damaged" in sync_project.waypost("doctor", exits=1).out
+    assert "run r is damaged" in sync_project.waypost("explain", "r", exits=2).err

@@ -5,7 +5,7 @@ from typing import Any
 
 from waypost._errors import Stale, Undecodable
 from waypost._journal.records import Call
-from waypost._runtime import context, steps
+from waypost._runtime import context, drivers, steps
 from waypost._runtime.context import Branch, Inside
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.outcomes import Outcome
@@ -30,10 +30,11 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
 
     fingerprint = step.fingerprint(step.signature.bind(args, kwargs))
     shown = f"{step.name}({', '.join(f'{name}={text}' for name, (_, text) in fingerprint.arguments.items())})"
-    read = _last_seen(here, step, fingerprint)
+    reads = [_last_seen(here, each, each.fingerprint(each.signature.bind(args, kwargs))) for each in step.cascade]
+    read = max(filter(None, reads), key=lambda call: call.number, default=None)
     if read is None:
         return Outcome(error=Stale(f"the run has not read {shown}, so there is nothing to compare with"))
-    fresh = await driver.invoke(functools.partial(step.function, *args, **kwargs), step.timeout_seconds)
+    fresh = await _read_again(step, driver, args, kwargs)
     if fresh.error:
         return fresh
     codec = step.home.codec
@@ -45,6 +46,17 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
         return Outcome()
     message = f"{shown} has changed since call {read.number}: {'; '.join(differences)}"
     return Outcome(error=Stale(message, differences, read.number))
+
+
+async def _read_again(step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+    """An answer that fails the step's check is an error, and not a change in the world."""
+    for each in step.cascade:
+        body = functools.partial(each.function, *args, **kwargs)
+        fresh = await drivers.invoke(driver, body, is_async=each.is_async, timeout=each.timeout_seconds)
+        fresh.error = fresh.error or each.verify(each.signature.bind(args, kwargs), fresh.value)
+        if fresh.error is None:
+            break
+    return fresh
 
 
 def _last_seen(here: Inside, step: StepDefinition, fingerprint: Fingerprint) -> Call | None:

@@ -178,7 +178,7 @@ class Runner:
             runs.set_crashes(tx, run, MAX_CRASHES - 1)  # a person who runs it again gets one more try
         else:
             if damaged:
-                _log.warning("Run %s falls back from call %s, whose record is damaged.", run.id, damaged[0].number)
+                _log.warning("Run %s has to make call %s again, as its record is damaged.", run.id, damaged[0].number)
                 history.recover(tx, run.id, recorded)
                 recorded = calls.load(tx, run.id)
             runs.set_status(tx, run.id, Status.RUNNING)

@@ -40,7 +40,7 @@ class _Open(Members):
         self.execution = branch.execution
         self.outer = branch.regions
         self.outermost = not branch.sagas
-        self.stale = False
+        self.stale = self.repairing = False
         self.lanes: tuple[object, ...] = ()
         self._undoing = self._undone = False
         self.execution.sagas.append(self)
@@ -58,7 +58,9 @@ class _Open(Members):
         execution = self.execution
         if execution.sealed or execution.interrupted():
             return
-        if error is None and self.shut:  # the run ended first, and is undoing it
+        if error is None and (
+            self._undoing or (self.shut and not self.repairing)
+        ):  # the run ended first, and is undoing it
             raise Sealed
         if error is None:
             execution.sagas.remove(self)
@@ -96,7 +98,9 @@ class _Open(Members):
         if not holds_up_a_loop(driver):
             await execution.land(driver, self.sending)
         execution.check()
+        self._adopt()
         for number in sorted(self.calls.copy()):
+            await undoing.settle_unclaimed(driver.firm(), execution, self.calls[number])
             call = execution.read(functools.partial(calls.get, run_id=execution.run_id, number=number))
             # On a replay, the record may show an undo that has not been come to yet.
             if call and (call.stands or (call.state is State.UNDONE and number not in execution.undone)):
@@ -131,6 +135,10 @@ class _Open(Members):
         if not holds_up_a_loop(driver):
             await execution.land(driver, self.sending)
         self._adopt()
+        with execution.lock:
+            for call in execution.replay.unclaimed_effects():
+                if call.ledger.undoes in self.calls:
+                    execution.replay.claim_number(call.number)
         execution.unsaved.append(self._withdraw)
         # A branch that outlived the error may claim another member while an undo waits its turn.
         while left := [call for number, call in self.calls.copy().items() if number not in handled]:
@@ -148,9 +156,6 @@ class _Open(Members):
             for call in replay.unclaimed_effects():
                 if self.id in call.ledger.sagas:
                     self.calls[call.number] = call
-                    replay.claim_number(call.number)
-            for call in replay.unclaimed_effects():
-                if call.ledger.undoes in self.calls:
                     replay.claim_number(call.number)
 
 
@@ -226,18 +231,27 @@ class Saga:
         context.place.set(branch._replace(regions=(*branch.regions, self._open)))
 
     async def _exit(self, driver: Driver, error: BaseException | None) -> bool:
-        """Whether the error was repaired. The handler runs inside the saga, so its own effects are members too."""
+        """Whether the error was repaired."""
+        here = context.place.get()
         if not (self._open and self._repair and isinstance(error, Exception)) or stales_in(error):
             await self._leave(driver, error)
             return False
+        # Other branches stop as they would for an undo, so the handler needs a saga of its own for its effects.
+        self._open.shut = self._open.repairing = True
+        mending = Saga()
         try:
             standing = await self._open.standing(driver)
+            if isinstance(here, Branch):
+                context.place.set(here._replace(regions=self._open.outer))
+            mending._enter()
             (await driver.invoke(functools.partial(self._repair, error, standing))).unwrap()
         except BaseException as failure:
+            await mending._leave(driver, failure)
             await self._leave(driver, failure)
             if failure is error:
                 return False
             raise
+        await mending._leave(driver, None)
         await self._leave(driver, None)
         return True
 

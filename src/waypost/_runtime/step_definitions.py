@@ -40,6 +40,7 @@ class StepDefinition(Definition):
             raise UsageError(f"classify= of {self.name} is a function of the error, not {classify!r}.")
         self.breaker = breaker
         self.fallbacks = [self._fallback(step) for step in (fallback if isinstance(fallback, Sequence) else [fallback])]
+        self.cascade: list[StepDefinition] = [self, *(each for step in self.fallbacks for each in step.cascade)]
         self.watched_calls = 0
         self._classify = classify
         self._check = None if check is None else self._checker(check)
@@ -74,8 +75,14 @@ class StepDefinition(Definition):
         try:
             verdict = self._check(arguments, result)
         except Exception as error:
-            invalid = InvalidOutput(str(error) or f"the check of {self.name} raised {type(error).__name__}", result)
+            said = str(error) if isinstance(error, AssertionError | ValueError) else ""
+            invalid = InvalidOutput(said or f"the check of {self.name} raised {error!r}", result)
             return invalid.with_traceback(error.__traceback__)
+        if isinstance(verdict, tuple | dict | set):
+            return UsageError(
+                f"check= of {self.name} returned a {type(verdict).__name__}, which is neither yes nor no."
+            )
+        verdict = "; ".join(map(str, verdict)) if isinstance(verdict, list) else verdict
         if isinstance(verdict, str) and verdict:
             return InvalidOutput(verdict, result)
         passed = verdict is None or verdict == "" or verdict

@@ -86,5 +86,5 @@ def send(tx: Transaction, store: Store, run_id: str, topic: str, value: Tree, se
 
 
 def _mismatch(receive: Call, value: Tree) -> str | None:
-    schema: dict[str, Any] = blobs.unpack(receive.args or b"")["schema"]
+    schema: dict[str, Any] = blobs.unpack(receive.args)["schema"] if receive.args else {}
     return schemas.mismatch(schema, display.plain(value))

@@ -228,3 +228,9 @@ def set_aside(tx: Transaction, run_id: str, numbers: Iterable[int], branch: int)
 
 def excuse_after(tx: Transaction, run_id: str, number: int) -> None:
     tx.execute("UPDATE waypost_calls SET excused = 1 WHERE run = ? AND number > ?", (run_id, number))
+
+
+def excuse_steps(tx: Transaction, run_id: str, names: Iterable[str], after: int) -> None:
+    sql = "UPDATE waypost_calls SET excused = 1 WHERE run = ? AND kind = 'step' AND name = ? AND number > ?"
+    for name in names:
+        tx.execute(sql, (run_id, escape(name), after))

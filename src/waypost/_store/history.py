@@ -75,5 +75,6 @@ def recover(tx: Transaction, run_id: str, recorded: list[Call]) -> None:
     plan = rewinding.plan(recorded, damaged[0])
     if plan.messages or plan.undos:
         branch(tx, run_id, event, damaged[0], damaged)
+        calls.excuse_steps(tx, run_id, {call.name for call in recorded if call.state is State.DAMAGED}, damaged[0])
     else:
         rewind(tx, run_id, plan, event, undo=False, allow_new=False)

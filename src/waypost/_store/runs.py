@@ -5,6 +5,7 @@ from decimal import Decimal
 from hashlib import blake2b
 from typing import Any
 
+from waypost._errors import StoreError
 from waypost._journal.records import Run
 from waypost._journal.states import Interrupt, Reason, Status
 from waypost._store.transaction import Transaction, escape, unescape
@@ -22,9 +23,17 @@ class Superseded(Exception):
 
 def _run(row: Any) -> Run:
     run = Run(**dict(zip(_NAMES, row, strict=True)))
-    run.app, run.workflow, run.location, run.version = map(unescape, (run.app, run.workflow, run.location, run.version))
-    run.status, run.reason = Status(run.status), Reason(run.reason) if run.reason else None
-    run.interrupt, run.detail = Interrupt(run.interrupt) if run.interrupt else None, json.loads(str(run.detail or "{}"))
+    try:
+        run.app, run.workflow, run.location, run.version = map(
+            unescape, (run.app, run.workflow, run.location, run.version)
+        )
+        run.status, run.reason = Status(run.status), Reason(run.reason) if run.reason else None
+        run.interrupt, run.detail = (
+            Interrupt(run.interrupt) if run.interrupt else None,
+            json.loads(str(run.detail or "{}")),
+        )
+    except (TypeError, ValueError):
+        raise StoreError(f"The record of run {run.id} is damaged; restore the store from a backup.") from None
     return run
 
 
