@@ -63,7 +63,8 @@ async def _account(driver: Driver, branch: Branch, child: Call) -> None:
     execution = branch.execution
 
     def owed() -> list[Call]:
-        return [call for call in execution.replay.owed_effects() if call.scope.startswith(child.inner_scope)]
+        inside = [call for call in execution.replay.owed_effects() if call.scope.startswith(child.inner_scope)]
+        return [call for call in inside if call.kind is not Kind.UNDO]  # a saga around the child may have made those
 
     with execution.lock:
         if not owed():

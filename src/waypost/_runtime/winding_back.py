@@ -19,6 +19,8 @@ def is_due(execution: Execution, recorded: Sequence[Call]) -> bool:
 async def wind_back(driver: Driver, execution: Execution, recorded: Sequence[Call]) -> NoReturn:
     execution.winding_back = True
     cancelling = execution.lease.interrupt is Interrupt.CANCEL
+    if cancelling:  # now, since a failed undo may block the run for a long time
+        execution.unsaved.append(lambda tx: calls.withdraw_requests(tx, execution.run_id))
     effects = [call for call in recorded if call.entry]
     for call in effects:
         if cancelling or call.ledger.doomed:
