@@ -6,7 +6,7 @@ from waypost import Breaker, Budget, ErrorClass, Retry
 
 def pauses(retry, error_class=ErrorClass.TRANSIENT, told=None, chance=0, elapsed=0):
     found = [
-        retry.pause(error_class, failures=n, elapsed_seconds=elapsed, told_seconds=told, chance=chance)
+        retry._pause(error_class, failures=n, elapsed_seconds=elapsed, told_seconds=told, chance=chance)
         for n in range(1, 6)
     ]
     return [pause and pause[1] for pause in found]

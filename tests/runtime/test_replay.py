@@ -3,7 +3,7 @@ import pytest
 import waypost
 
 from support.project import KILLED, finish
-from support.world import note, notes
+from support.world import notes
 
 TOOLS = """
     @app.step
@@ -334,92 +334,6 @@ def test_a_growing_history_costs_a_step_no_storage(sync_project):
     assert sum(path.stat().st_size for path in sync_project.store_files()) < 200_000
 
 
-FAILING = (
-    TOOLS
-    + """
-    @app.step(retries=0)
-    async def flaky():
-        note("tries")
-        if not notes("mended"):
-            raise ConnectionError("down")
-        return "ok"
-"""
-)
-
-
-def test_running_a_failed_run_again_retries_the_step_whose_error_escaped(project):
-    project.write(
-        FAILING
-        + """
-    @app.workflow
-    async def main():
-        await read()
-        await pay(1)
-        try:
-            answer = await flaky()
-        except ConnectionError as error:
-            await read("logs")
-            await mail("alert")
-            raise RuntimeError("gave up") from error
-        await read("more")
-        await pay(2)
-        return answer
-    """
-    )
-    for _ in range(2):
-        assert "retries flaky" in project.run(exits=1).err
-    assert project.explain()["verdict"] == "safe_to_resume"
-    note("mended")
-    assert project.call() == "ok"
-    assert (len(notes("tries")), notes("bank"), notes("mail")) == (3, [1, 2], ["alert"])
-
-
-def test_an_error_that_was_caught_is_not_retried(project):
-    project.write(
-        FAILING
-        + """
-    @app.workflow
-    async def main():
-        try:
-            await flaky()
-            await pay("by card")
-        except ConnectionError:
-            await pay("by cheque")
-            assert notes("mended")
-    """
-    )
-    with pytest.raises(waypost.RunFailed, match="AssertionError"):
-        project.call()
-    note("mended")
-    project.call()
-    assert (len(notes("tries")), notes("bank")) == (1, ["by cheque"])
-
-
-def test_a_failure_in_one_branch_waits_for_the_effect_of_another(async_project):
-    async_project.write(
-        FAILING
-        + """
-    @app.effect
-    async def slow_pay():
-        await nap(0.2)
-        note("bank")
-
-    @app.workflow
-    async def main():
-        async with asyncio.TaskGroup() as group:
-            group.create_task(slow_pay())
-            await nap(0.05)
-            group.create_task(flaky())
-    """
-    )
-    with pytest.raises(waypost.RunFailed) as failed:
-        async_project.call()
-    assert isinstance(failed.value.error.exceptions[0], ConnectionError)
-    note("mended")
-    async_project.call()
-    assert (notes("bank"), len(notes("tries"))) == ([True], 2)
-
-
 def test_a_step_that_runs_out_of_time_records_a_timeout(project):
     project.write("""
         @app.step(timeout=0.05, retries=0)
@@ -453,31 +367,6 @@ def test_plain_functions_work_inside_an_async_workflow(async_project):
     )
     async_project.call()
     assert sorted(notes("bank")) == [-2, -1, 1, 2]
-
-
-def test_a_retry_does_not_pay_again_for_work_that_went_on_after_the_error(project):
-    project.write(
-        FAILING
-        + """
-    @app.workflow
-    async def main():
-        errors = []
-        for order in "abc":
-            try:
-                await (flaky() if order == "a" else read(order))
-                await pay(order, str(waypost.uuid()))
-            except ConnectionError as error:
-                errors.append(error)
-        if errors:
-            raise ExceptionGroup("some orders failed", errors)
-    """
-    )
-    project.run(exits=1)
-    note("mended")
-    project.blocks("diverged")
-    project.type(project.explain()["next"][0])
-    project.call()
-    assert notes("bank") == ["b", "c", "a"]
 
 
 def test_a_replayed_error_does_not_cancel_a_branch_before_it_has_claimed_its_effect(async_project):

@@ -20,23 +20,23 @@ class Breaker:
         if not isinstance(name, str) or not 0 < len(name) <= 256:
             raise UsageError(f"The name of a breaker is a string of 1 to 256 characters, not {name!r:.80}.")
         self.name = name
-        self.failures = whole_number(failures, "failures=", least=1)
-        self.cooldown_seconds = seconds(cooldown, "cooldown=")
+        self._failures = whole_number(failures, "failures=", least=1)
+        self._cooldown_seconds = seconds(cooldown, "cooldown=")
 
-    def probing(self, circuit: Circuit, now: float, timeout_seconds: float | None) -> Circuit | None:
+    def _probing(self, circuit: Circuit, now: float, timeout_seconds: float | None) -> Circuit | None:
         """The circuit once this caller is its probe, or None if it is too soon.
 
         It stays open to all others. If the probe's process dies, the next may go when this time is up.
         """
         if circuit.open_until is not None and now < circuit.open_until:
             return None
-        return circuit._replace(open_until=now + max(self.cooldown_seconds, timeout_seconds or 0))
+        return circuit._replace(open_until=now + max(self._cooldown_seconds, timeout_seconds or 0))
 
-    def after(self, circuit: Circuit, error_class: ErrorClass | None, now: float, *, probe: bool) -> Circuit:
+    def _after(self, circuit: Circuit, error_class: ErrorClass | None, now: float, *, probe: bool) -> Circuit:
         """Any answer, even a refusal, shows that the service is up."""
         if circuit.open_until is not None and not probe:  # a try that began before it opened says nothing new
             return circuit
         if error_class not in (ErrorClass.TRANSIENT, ErrorClass.RATE_LIMITED):
             return Circuit()
         failures = circuit.failures + 1
-        return Circuit(failures, now + self.cooldown_seconds if probe or failures >= self.failures else None)
+        return Circuit(failures, now + self._cooldown_seconds if probe or failures >= self._failures else None)

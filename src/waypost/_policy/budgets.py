@@ -28,19 +28,19 @@ class Budget:
         tokens: int | None = None,
         cost: float | Decimal | None = None,
     ) -> None:
-        self.calls = None if calls is None else whole_number(calls, "calls=", least=1)
-        self.seconds = None if time is None else seconds(time, "time=")
-        self.tokens = None if tokens is None else whole_number(tokens, "tokens=", least=1)
-        self.cost = None if cost is None else amount(cost, "cost=")
+        self._calls = None if calls is None else whole_number(calls, "calls=", least=1)
+        self._seconds = None if time is None else seconds(time, "time=")
+        self._tokens = None if tokens is None else whole_number(tokens, "tokens=", least=1)
+        self._cost = None if cost is None else amount(cost, "cost=")
 
-    def exhausted(self, *, calls: int, age_seconds: float, tokens: int, cost: Decimal) -> str | None:
+    def _exhausted(self, *, calls: int, age_seconds: float, tokens: int, cost: Decimal) -> str | None:
         """Which limit forbids another call, in words."""
-        if self.calls is not None and calls >= self.calls:
-            return f"it has made all the {self.calls} calls of its budget"
-        if self.seconds is not None and age_seconds > self.seconds:
-            return f"it is older than its budget of {self.seconds:g} seconds"
-        if self.tokens is not None and tokens > self.tokens:
-            return f"it has used {tokens} tokens, and its budget is {self.tokens}"
-        if self.cost is not None and cost > self.cost:
-            return f"it has cost {cost}, and its budget is {self.cost}"
+        if self._calls is not None and calls >= self._calls:
+            return f"it has made all the {self._calls} calls of its budget"
+        if self._seconds is not None and age_seconds > self._seconds:
+            return f"it is older than its budget of {self._seconds:g} seconds"
+        if self._tokens is not None and tokens > self._tokens:
+            return f"it has used {tokens} tokens, and its budget is {self._tokens}"
+        if self._cost is not None and cost > self._cost:
+            return f"it has cost {cost}, and its budget is {self._cost}"
         return None

@@ -40,19 +40,19 @@ class Retry:
         deadline: Duration | None = None,
         on: Collection[ErrorClass | str] = ("transient", "rate_limited", "invalid_output"),
     ) -> None:
-        self.count = whole_number(count, "A count of retries", least=0)
-        self.first_seconds = seconds(first, "first=", zero=True)
-        self.longest_seconds = seconds(longest, "longest=", zero=True)
-        self.deadline_seconds = None if deadline is None else seconds(deadline, "deadline=")
+        self._count = whole_number(count, "A count of retries", least=0)
+        self._first_seconds = seconds(first, "first=", zero=True)
+        self._longest_seconds = seconds(longest, "longest=", zero=True)
+        self._deadline_seconds = None if deadline is None else seconds(deadline, "deadline=")
         if not (isinstance(factor, int | float) and 1 <= factor <= 100):
             raise UsageError(f"factor= is a number from 1 to 100, not {factor!r}.")
         if not (isinstance(jitter, int | float) and 0 <= jitter <= 1):
             raise UsageError(f"jitter= is a fraction from 0 to 1, not {jitter!r}.")
         if isinstance(on, str) or not isinstance(on, Collection) or not set(on) <= set(ErrorClass):
             raise UsageError(f"on= is a list of error classes ({', '.join(ErrorClass)}), not {on!r}.")
-        self.factor, self.jitter, self.on = factor, jitter, frozenset(map(ErrorClass, on))
+        self._factor, self._jitter, self._on = factor, jitter, frozenset(map(ErrorClass, on))
 
-    def pause(
+    def _pause(
         self,
         error_class: ErrorClass,
         *,
@@ -62,14 +62,14 @@ class Retry:
         chance: float,
     ) -> tuple[Strategy, float] | None:
         """How to go on after this many `failures`, and after how many seconds. None to give up."""
-        if error_class not in self.on or failures > self.count:
+        if error_class not in self._on or failures > self._count:
             return None
         if told_seconds is not None:
             strategy, pause = Strategy.WAIT_AS_TOLD, told_seconds
         elif error_class in (ErrorClass.INVALID_OUTPUT, ErrorClass.CONTEXT_OVERFLOW):
             strategy, pause = Strategy.RETRY_WITH_FEEDBACK, 0.0
         else:
-            full = min(self.first_seconds * self.factor ** min(failures - 1, 100), self.longest_seconds)
-            strategy, pause = Strategy.BACK_OFF, full * (1 - self.jitter * chance)
-        late = self.deadline_seconds is not None and elapsed_seconds + pause > self.deadline_seconds
+            full = min(self._first_seconds * self._factor ** min(failures - 1, 100), self._longest_seconds)
+            strategy, pause = Strategy.BACK_OFF, full * (1 - self._jitter * chance)
+        late = self._deadline_seconds is not None and elapsed_seconds + pause > self._deadline_seconds
         return None if late else (strategy, pause)

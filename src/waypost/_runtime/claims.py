@@ -63,7 +63,7 @@ async def keep_to_budget(driver: Driver, execution: Execution, *, new_call: bool
         # Calls that are in flight have no number yet, and count too.
         made = lease.last_number + execution.in_flight.count if new_call else 0
         age = execution.environment.now() - lease.created_at
-        if why := budget.exhausted(calls=made, age_seconds=age, tokens=lease.spent[0], cost=lease.spent[1]):
+        if why := budget._exhausted(calls=made, age_seconds=age, tokens=lease.spent[0], cost=lease.spent[1]):
             while execution.in_flight.count and not holds_up_a_loop(driver):  # they are paid for, so let them finish
                 await Stillness(execution).tick(driver, execution.changed.version)
             await execution.block(driver, Reason.OVER_BUDGET, {"why": why})

@@ -49,7 +49,7 @@ class Tries:
 
         def claim_probe(tx: Transaction) -> tuple[bool, float | None]:
             circuit = breakers.get(tx, app, breaker.name)
-            if circuit.open_until and (probing := breaker.probing(circuit, tx.now, self.step.timeout_seconds)):
+            if circuit.open_until and (probing := breaker._probing(circuit, tx.now, self.step.timeout_seconds)):
                 breakers.put(tx, app, breaker.name, probing)
                 return True, None
             return False, circuit.open_until
@@ -64,7 +64,7 @@ class Tries:
         """Notes a failure, and says whether there is to be another try."""
         environment = self.execution.environment
         now, self._error_class = environment.now(), self.step.classify(error)
-        again = self._reached_service and self.step.retry.pause(
+        again = self._reached_service and self.step.retry._pause(
             self._error_class,
             failures=len(self.failures) + 1,
             elapsed_seconds=now - (self.failures[0].started if self.failures else started),
@@ -83,7 +83,7 @@ class Tries:
         """What the try has done to the breaker and the budget, in the commit of its outcome."""
         if (breaker := self.step.breaker) and self._reached_service:
             before = breakers.get(tx, self.step.home.name, breaker.name)
-            if (after := breaker.after(before, self._error_class, tx.now, probe=self._probe)) != before:
+            if (after := breaker._after(before, self._error_class, tx.now, probe=self._probe)) != before:
                 breakers.put(tx, self.step.home.name, breaker.name, after)
         if self.tokens or self.cost:
             _add_spending(self.execution, self.tokens, self.cost, tx)
