@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TESTS ?= tests
 BIN := $(VENV)/bin
+SERVERS := .venv/servers
 
-.PHONY: demo test lint bench pins
+# Looks where tests/support/servers.py does.
+installed = (for place in $(SERVERS)/bin /usr/lib/postgresql/*/bin /usr/sbin; do PATH="$$place:$$PATH"; done; \
+	command -v $(1) > /dev/null)
+
+.PHONY: demo test lint bench pins servers pgbouncer
 
 demo: $(VENV)/product
 	@$(BIN)/waypost demo
 
-test: $(VENV)/tools
+test: $(VENV)/tools servers
 	$(BIN)/pytest -n 3 $(TESTS)
 
 lint: $(VENV)/tools
@@ -20,6 +25,25 @@ lint: $(VENV)/tools
 bench: $(VENV)/product
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/waiting.py
+
+# Finds PostgreSQL or installs it. Failing both, the tests that need it skip.
+servers:
+	@$(call installed,postgres) || $(MAKE) $(SERVERS)/bin/postgres \
+		|| echo "PostgreSQL is missing: install Debian's postgresql package, or install micromamba."
+
+$(SERVERS)/bin/postgres:
+	micromamba create --quiet --yes --prefix "$(abspath $(SERVERS))" --override-channels --channel conda-forge postgresql
+
+# Needs root, for two libraries. Debian's package is only unpacked, because installing it starts a service.
+pgbouncer: servers
+	@$(call installed,pgbouncer) || $(MAKE) $(SERVERS)/bin/pgbouncer
+
+$(SERVERS)/bin/pgbouncer:
+	apt-get update -qq
+	apt-get install -qq --no-install-recommends --no-upgrade libc-ares2 libevent-2.1-7
+	mkdir -p $(@D) && cd $(SERVERS) && apt-get download -qq pgbouncer
+	cd $(SERVERS) && dpkg-deb --extract pgbouncer_*.deb debian && mv debian/usr/sbin/pgbouncer bin
+	rm -r $(SERVERS)/debian $(SERVERS)/pgbouncer_*.deb
 
 # Moves every pin to its newest release.
 pins:
