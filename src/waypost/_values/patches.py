@@ -1,0 +1,92 @@
+"""The difference between two trees, in a form that can be stored and applied.
+
+A patch is a list whose first item names its form:
+
+    ["=", tree]                       the new tree, whole
+    ["+", text]                       the old string, and then this
+    ["{", {key: patch}, [key, ...]]   the old object with these keys changed or added, and those removed
+    ["[", piece, ...]                 a list made of pieces: [start, stop] of the old, [index, patch], or [tree]
+"""
+
+import math
+from typing import Any, TypeAlias
+
+from waypost._values.blobs import Tree
+
+Patch: TypeAlias = list[Any]
+
+_LOOKAHEAD_ITEMS = 256
+
+
+def same(old: Tree, new: Tree) -> bool:
+    """Stricter than `==`, for which 1, 1.0 and True are one value and the order of keys does not count."""
+    if old is new:
+        return True
+    kind = type(old)
+    if kind is not type(new):
+        return False
+    if kind is list:
+        return len(old) == len(new) and all(map(same, old, new))
+    if kind is dict:
+        return list(old) == list(new) and all(map(same, old.values(), new.values()))
+    return bool(old == new) and (kind is not float or math.copysign(1, old) == math.copysign(1, new))
+
+
+def between(old: Tree, new: Tree) -> Patch:
+    kind = type(old) if type(old) is type(new) else None
+    if kind is str and old and new.startswith(old):
+        return ["+", new[len(old) :]]
+    if kind is list:
+        return ["[", *_pieces(old, new)]
+    if kind is dict and (kept := [key for key in old if key in new]) == list(new)[: len(kept)]:
+        changed = [key for key in new if key not in old or not same(old[key], new[key])]
+        return ["{", {key: between(old.get(key), new[key]) for key in changed}, [key for key in old if key not in new]]
+    return ["=", new]
+
+
+def _pieces(old: list[Tree], new: list[Tree]) -> list[Patch]:
+    """Goes through both lists once, so each old item is used at most once. It finds a history whose head was cut."""
+    pieces: list[Patch] = []
+    at, searches = 0, 4 + (len(old) + len(new)) // 32
+    for index, item in enumerate(new):
+        found = at if at < len(old) and same(old[at], item) else None
+        if found is None and searches and at < len(old):
+            searches -= 1
+            # The first search goes all the way, as a summary may have taken the place of most of the list.
+            end = len(old) if index < 4 else min(at + _LOOKAHEAD_ITEMS, len(old))
+            found = next((ahead for ahead in range(at + 1, end) if same(old[ahead], item)), None)
+        if found is not None:
+            if pieces and pieces[-1][1:] == [found]:
+                pieces[-1][1] += 1
+            else:
+                pieces.append([found, found + 1])
+            at = found + 1
+        elif at < len(old) and not (index + 1 < len(new) and same(old[at], new[index + 1])):
+            pieces.append([at, between(old[at], item)])
+            at += 1
+        else:
+            pieces.append([item])
+    return pieces
+
+
+def apply(old: Tree, patch: Patch) -> Tree:
+    """The new tree. It is made from the parts of `old`, which is spoilt."""
+    form, *parts = patch
+    if form == "=":
+        return parts[0]
+    if form == "+":
+        return old + parts[0]
+    if form == "{":
+        for key in parts[1]:
+            del old[key]
+        old.update({key: apply(old.get(key), change) for key, change in parts[0].items()})
+        return old
+    new = []
+    for piece in parts:
+        if len(piece) == 1:
+            new.append(piece[0])
+        elif type(piece[1]) is int:
+            new += old[piece[0] : piece[1]]
+        else:
+            new.append(apply(old[piece[0]], piece[1]))
+    return new
