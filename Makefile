@@ -24,6 +24,7 @@ lint: $(VENV)/tools
 
 bench: $(VENV)/product
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/resuming.py
 	$(BIN)/python benchmarks/waiting.py
 
 # Finds PostgreSQL or installs it. Failing both, the tests that need it skip.

@@ -16,6 +16,7 @@ from waypost._errors import (
     Stale,
     StoreError,
     Undecodable,
+    Unhealthy,
     UnknownRun,
     Unstorable,
     UsageError,
@@ -31,6 +32,7 @@ from waypost._runtime.chance import now, random, uuid
 from waypost._runtime.context import bundle, idempotency_key, run_id
 from waypost._runtime.delivery import Happened
 from waypost._runtime.emitting import emit, emit_sync
+from waypost._runtime.loops import Done, loop, loop_sync
 from waypost._runtime.races import first, first_sync
 from waypost._runtime.rehearsal import Finding
 from waypost._runtime.sagas import Standing, saga
@@ -50,6 +52,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Denied",
+    "Done",
     "Effect",
     "ErrorClass",
     "Explanation",
@@ -74,6 +77,7 @@ __all__ = [
     "Symptom",
     "Try",
     "Undecodable",
+    "Unhealthy",
     "UnknownRun",
     "Unstorable",
     "UsageError",
@@ -87,6 +91,8 @@ __all__ = [
     "first",
     "first_sync",
     "idempotency_key",
+    "loop",
+    "loop_sync",
     "now",
     "random",
     "receive",

@@ -38,7 +38,8 @@ class App:
     with each new run, which sees those values for its whole life. `lease` is how long an owner may be silent before
     another takes its runs; without it, `$WAYPOST_LEASE` is used, and else 15 seconds. `patience` is how long a replay
     may stand still, with recorded calls unclaimed, before its run is blocked as diverged. `classify` gives the class of
-    a step's error, or None to leave that to Waypost.
+    a step's error, or None to leave that to Waypost. `blobs` is a directory or fsspec URL for large values; without
+    it, `$WAYPOST_BLOBS` is used, and else they stay in the store.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class App:
         name: str,
         *,
         store: urls.StoreURL | None = None,
+        blobs: urls.StoreURL | None = None,
         bundle: Mapping[str, Any] | None = None,
         lease: Duration | None = None,
         patience: Duration = 3,
@@ -61,6 +63,7 @@ class App:
         lease_seconds = None if lease is None else seconds(lease, "lease=")
         self._home = Home(name, address, dict(bundle or {}), lease_seconds, seconds(patience, "patience="))
         self._home.app, self._home.classify = self, classify
+        self._home.blobs = None if blobs is None else urls.directory(blobs)
         for value in self._home.bundle.values():
             self._home.codec.catalog.admit(type(value))
 

@@ -88,7 +88,7 @@ class Client:
 
     def explain(self, run_id: str) -> Explanation:
         check_id(run_id, child=True)
-        return Explanation(self._store.read(lambda tx: situations.load(tx, self._store, run_id)))
+        return Explanation(self._store.read(lambda tx: situations.load(tx, self._store, run_id, whole=True)))
 
     def history(self, run_id: str) -> History:
         check_id(run_id, child=True)
@@ -172,8 +172,9 @@ class Client:
     def rewind(
         self,
         run_id: str,
-        before: str | int,
+        before: str | int | None = None,
         *,
+        checkpoint: str | int | None = None,
         undo: bool = False,
         allow_new: bool = False,
         dry_run: bool = False,
@@ -182,14 +183,25 @@ class Client:
     ) -> Rewind:
         """Sets aside the calls from `before` on: a call's number, or a name for its latest call. Effects stand.
 
-        `undo` has those effects undone first. `allow_new` lets them stand and allows others.
+        Or those after a `checkpoint`: its number, or a tag for the latest that has it. `undo` has the effects undone
+        first. `allow_new` lets them stand and allows others.
         """
+        if (before is None) == (checkpoint is None):
+            raise UsageError("A rewind takes exactly one of: before (a call), checkpoint.")
         who, why = _who(run_id, by), _reason(reason)
 
         def work(tx: Transaction) -> Rewind:
             event = Event("rewind", who, tx.now, why)
             return rewinds.rewind(
-                tx, self._store, run_id, before, event, undo=undo, allow_new=allow_new, dry_run=dry_run
+                tx,
+                self._store,
+                run_id,
+                before,
+                event,
+                checkpoint=checkpoint,
+                undo=undo,
+                allow_new=allow_new,
+                dry_run=dry_run,
             )
 
         return self._store.read(work) if dry_run else self._store.write(work)

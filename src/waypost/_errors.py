@@ -66,6 +66,10 @@ class BreakerOpen(WaypostError):
     """A step was not tried, as its breaker is open."""
 
 
+class Unhealthy(WaypostError):
+    """A loop's state failed its health check, and going back to the last healthy checkpoint has not helped."""
+
+
 class RunStopped(WaypostError):
     """A run ended or paused without a result. `reason` is the word that `waypost explain` gives, if any."""
 
@@ -98,3 +102,7 @@ class RunFailed(RunStopped):
 
 class RunCancelled(RunStopped):
     """The run was cancelled."""
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    return UsageError(f"{what} needs the extra {extra}: pip install 'waypost[{extra}]'.")

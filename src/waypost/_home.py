@@ -14,7 +14,7 @@ from waypost._protocols import check_options
 from waypost._runtime.definitions import Definition
 from waypost._runtime.engine import Engine
 from waypost._runtime.environment import Environment
-from waypost._store import urls
+from waypost._store import bulk, urls
 from waypost._store.store import Store
 from waypost._values.codec import Codec
 
@@ -39,6 +39,8 @@ class Home:
         self.name = name
         self.address = address
         self.bundle = bundle
+        self.blobs: str | None = None
+        """The directory for large values, as an fsspec URL."""
         self.patience_seconds = patience_seconds
         self.classify: Callable[[Exception], ErrorClass | str | None] | None = None
         self.codec = Codec()
@@ -55,6 +57,10 @@ class Home:
         with self._lock:
             if self._engine is engine:
                 lease_seconds = self._lease_seconds or _lease_from_environment()
+                if self.blobs is None and (given := os.environ.get("WAYPOST_BLOBS")):
+                    self.blobs = urls.directory(given)
+                if self.blobs:
+                    bulk.file_system(self.blobs)  # a missing package shows now, and not after a step has been paid for
                 store = Store(self.address or urls.parse(None), self.environment.now, create=True)
                 if store.created and store.address.path:
                     logging.getLogger("waypost").info("Created the store %s.", store.address)

@@ -51,7 +51,7 @@ def test_a_damaged_step_is_made_again_and_reported_and_its_effect_is_not(sync_pr
     harmed(sync_project, 1, harm)
     resumed = sync_project.run()
     assert (resumed.json, notes("thoughts"), notes("bank")) == (500, [500, 500], [500])
-    assert "has to make call 1 again" in resumed.err
+    assert "cannot use the record of call 1" in resumed.err
     assert "was damaged" in sync_project.waypost("history", "r").out
     sync_project.waypost("doctor")
 
@@ -109,3 +109,47 @@ def test_a_damaged_run_is_reported_without_a_traceback(sync_project):
     sql("UPDATE waypost_runs SET status = 'qeued'")
     assert "run r is damaged" in sync_project.waypost("doctor", exits=1).out
     assert "run r is damaged" in sync_project.waypost("explain", "r", exits=2).err
+
+
+LOOP = """
+    import random
+
+    @app.step
+    async def think(n): return random.Random(note("thoughts", n)).randbytes($SIZE).hex()
+
+    @app.effect
+    async def pay(n): return note("bank", n)
+
+    async def turn(said):
+        note("turns", n := len(said) + 1)
+        said.append(await think(n))
+        await pay(n)
+        if n == 4: die_once()
+        return said if n < 5 else waypost.Done(len(set(said)))
+
+    @app.workflow
+    async def main(): return await waypost.loop(turn, [])
+"""
+BLOB_OF = "UPDATE waypost_blobs SET value = substr(value, 2) WHERE digest IN (SELECT blob_digest FROM waypost_calls"
+
+
+@pytest.mark.parametrize(
+    ("size", "harm", "turns", "thought_again"),
+    [
+        (10, "UPDATE waypost_calls SET outcome = 'j1:[]' WHERE number = 10", [3, 4, 5], []),
+        (10, "UPDATE waypost_calls SET scope = '' WHERE number = 10", [3, 4, 5], []),
+        (10, "UPDATE waypost_calls SET args = NULL WHERE number = 7", [2, 3, 4, 5], []),
+        (10, "UPDATE waypost_calls SET outcome = NULL WHERE number IN (4, 10)", [1, 2, 3, 4, 5], []),
+        (10, "UPDATE waypost_calls SET outcome = NULL WHERE number IN (2, 10)", [3, 4, 5], []),
+        (50_000, f"{BLOB_OF} WHERE number = 7)", [2, 3, 4, 5], []),
+        (50_000, f"{BLOB_OF} WHERE number = 11)", [4, 4, 5], [4]),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_latest_valid_one(sync_project, size, harm, turns, thought_again):
+    sync_project.write(LOOP, SIZE=size)
+    sync_project.run(exits=KILLED)
+    sql(harm)
+    assert "damaged" in sync_project.waypost("doctor", exits=1).out
+    resumed = sync_project.run()
+    assert (resumed.json, "damaged" in resumed.err) == (5, True)
+    assert (notes("turns")[4:], notes("thoughts")[4:], notes("bank")) == (turns, [*thought_again, 5], [1, 2, 3, 4, 5])

@@ -27,7 +27,7 @@ import waypost
 from support.world import *
 app = waypost.App("test", patience=1)
 """
-_TWINS = r"\b(together|until|nap|waypost\.sleep|waypost\.receive|waypost\.first|waypost\.emit)\("
+_TWINS = r"\b(together|until|nap|waypost\.sleep|waypost\.receive|waypost\.first|waypost\.emit|waypost\.loop)\("
 
 
 def as_def(source):

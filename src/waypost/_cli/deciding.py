@@ -118,7 +118,12 @@ def cancel(
 
 def rewind(
     run_id: RunId,
-    before: Annotated[str, typer.Option(metavar="NAME|N", help="A call's number, or a name for its latest call.")],
+    before: Annotated[
+        str | None, typer.Option(metavar="NAME|N", help="A call's number, or a name for its latest call.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="TAG|N", help="Or the checkpoint of a loop to go on from.")
+    ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="First undo the effects from there on.")] = False,
     allow_new: Annotated[bool, typer.Option("--allow-new", help="Let those effects stand, and allow others.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
@@ -129,7 +134,9 @@ def rewind(
 ) -> None:
     """Set aside a run's calls from a chosen one on, so that it decides afresh. Effects stand."""
     with Client(store) as client:
-        done = client.rewind(run_id, before, undo=undo, allow_new=allow_new, dry_run=dry_run, by=by, reason=reason)
+        done = client.rewind(
+            run_id, before, checkpoint=checkpoint, undo=undo, allow_new=allow_new, dry_run=dry_run, by=by, reason=reason
+        )
         if as_json:
             print_json(done.to_json())
         else:

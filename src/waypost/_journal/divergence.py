@@ -23,7 +23,7 @@ def between(request: Request, requested: Fingerprint, unclaimed: Iterable[Call])
     tables = {call.number: _table(call, requested) for call in namesakes[:_MOST_CALLS]}
     nearest = min(tables, key=lambda number: sum(not row["same"] for row in tables[number]))
     same = all(row["same"] for row in tables[nearest])
-    how = "in another child run than call {} was" if same else "with other arguments than call {} had"
+    how = "in another child run or pass than call {} was" if same else "with other arguments than call {} had"
     return {
         "why": f"the replay asked for {request.name} {how.format(nearest)}",
         "calls": [nearest],

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from waypost._errors import Undecodable
+from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, Run, child_id, failures_of
 from waypost._journal.states import ERRORS, Kind, State, Status
@@ -94,6 +95,10 @@ def of_call(call: Call, root_id: str) -> dict[str, Any]:
             {"error": f.error, "class": f.error_class, "strategy": f.strategy, "due": timestamp(f.due)}
             for f in failures_of(call)
         ]
+    if call.kind is Kind.CHECKPOINT and call.state is State.DONE:
+        saved = Checkpoint.of(call)
+        found |= {"loop": call.after, "pass": saved.passes, "parent": saved.parent, "tags": saved.tags}
+        found |= {"full": not saved.base, "healthy": not saved.healthy}
     if call.kind is Kind.CHILD:
         found["run"] = child_id(root_id, call.number)
     if call.kind in (Kind.TIMER, Kind.MESSAGE):

@@ -202,7 +202,7 @@ class Call:
 
     @property
     def inner_scope(self) -> str:
-        """What the scopes of the calls inside a child or a race start with."""
+        """What the scopes of the calls inside a child, a race or a loop start with."""
         return f"{self.scope}{self.number}/"
 
 

@@ -1,7 +1,7 @@
 """Matches the calls that a replay makes with those on record, and says when a new one may start."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ from waypost._journal.states import Kind, State
 
 _Identity: TypeAlias = tuple[str, Kind, str, str]
 
-_OWED_BY_NAME = frozenset({Kind.STEP, Kind.TIMER, Kind.CHILD})
+_OWED_BY_NAME = frozenset({Kind.STEP, Kind.TIMER, Kind.CHILD, Kind.LOOP})
 _ACTS = frozenset({Kind.EFFECT, Kind.UNDO, Kind.EMIT})
 
 
@@ -33,39 +33,67 @@ def _identity(call: Call | Request) -> _Identity:
     return call.scope, call.kind, call.name, call.digest
 
 
-class Replay:
-    """The recorded calls that this execution has not claimed yet. Not thread-safe."""
+class _Index:
+    """The unclaimed calls, by all that they are looked up by."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.branched = False
-        self.unclaimed = {call.number: call for call in calls if not (call.entry and call.entry.withdrawn)}
-        self._numbers = {0, *self.unclaimed}
-        self._strict = True
-        self._equal: dict[_Identity, dict[int, Call]] = {}
-        self._twins: dict[tuple[_Identity, int, int], Call] = {}
-        self._twins_made: Counter[tuple[_Identity, int]] = Counter()
-        self._owed_by_name: dict[tuple[str, Kind, str], dict[int, Call]] = {}
-        self._owed_effects: dict[int, Call] = {}
-        self._inside: dict[str, list[Call]] = {}
-        for call in self.unclaimed.values():
-            self._index(call)
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self.equal: dict[_Identity, dict[int, Call]] = {}
+        self.twins: dict[tuple[_Identity, int, int], Call] = {}
+        self.owed_by_name: dict[tuple[str, Kind, str], dict[int, Call]] = {}
+        self.owed_effects: dict[int, Call] = {}
+        self.inside: dict[str, list[Call]] = {}
+        for call in calls:
+            self._add(call)
 
-    def _index(self, call: Call) -> None:
+    def _add(self, call: Call) -> None:
         identity = _identity(call)
-        self._equal.setdefault(identity, {})[call.number] = call
+        self.equal.setdefault(identity, {})[call.number] = call
         if call.twin is not None:
-            self.branched = True
-            self._twins.setdefault((identity, call.after, call.twin), call)
+            self.twins.setdefault((identity, call.after, call.twin), call)
         if call.kind in _OWED_BY_NAME and not call.excused:
-            self._owed_by_name.setdefault(identity[:3], {})[call.number] = call
+            self.owed_by_name.setdefault(identity[:3], {})[call.number] = call
         elif call.stands and (not call.excused or call.kind is Kind.UNDO):
-            self._owed_effects[call.number] = call
+            self.owed_effects[call.number] = call
         elif call.stands and call.ledger.bars_namesakes:
-            self._owed_by_name.setdefault(identity[:3], {})[call.number] = call
+            self.owed_by_name.setdefault(identity[:3], {})[call.number] = call
         scope = call.scope
         while scope:
-            self._inside.setdefault(scope, []).append(call)
+            self.inside.setdefault(scope, []).append(call)
             scope = scope[: scope.rfind("/", 0, -1) + 1]
+
+    def remove(self, call: Call) -> None:
+        identity = _identity(call)
+        del self.equal[identity][call.number]
+        self.owed_effects.pop(call.number, None)
+        self.owed_by_name.get(identity[:3], {}).pop(call.number, None)
+
+
+class Replay:
+    """The recorded calls that this execution has not claimed yet. Not thread-safe.
+
+    Most replays make their calls in the recorded order, so the index is built only when one does not.
+    """
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.unclaimed = {call.number: call for call in calls if not (call.entry and call.entry.withdrawn)}
+        self.branched = any(call.twin is not None for call in self.unclaimed.values())
+        self._numbers = {0, *self.unclaimed}
+        self._line = list(reversed(self.unclaimed.values()))
+        self._strict = True
+        self._twins_made: defaultdict[str, Counter[tuple[_Identity, int]]] = defaultdict(Counter)
+        self._built: _Index | None = None
+
+    @property
+    def _index(self) -> _Index:
+        self._built = self._built or _Index(self.unclaimed.values())
+        return self._built
+
+    def next_in_line(self) -> Call | None:
+        """The earliest unclaimed call. If a request on the trunk is equal to it, that is its record."""
+        line = self._line
+        while line and line[-1].number not in self.unclaimed:
+            line.pop()
+        return line[-1] if line else None
 
     def count_twin(self, request: Request) -> None:
         """Numbers a call made off the trunk. Twins are counted as they start, since they may finish in any order."""
@@ -74,28 +102,34 @@ class Replay:
 
     def count(self, request: Request) -> int:
         """How many equal requests with the same predecessor came before this one."""
-        key = _identity(request), request.after
-        self._twins_made[key] += 1
-        return self._twins_made[key] - 1
+        made, key = self._twins_made[request.scope], (_identity(request), request.after)
+        made[key] += 1
+        return made[key] - 1
+
+    def forget(self, scope: str) -> None:
+        """Drops the counts of a finished scope, which an endless loop would else pile up."""
+        for inner in [inner for inner in self._twins_made if inner.startswith(scope)]:
+            del self._twins_made[inner]
 
     def claim(self, request: Request) -> Call | None:
-        identity = _identity(request)
-        equal = self._equal.get(identity)
-        call = self._choose(identity, equal, request) if equal else None
+        identity, call = _identity(request), self.next_in_line()
+        if call and (self.branched or call.excused or request.kind is Kind.VALUE or _identity(call) != identity):
+            equal = self._index.equal.get(identity)
+            call = self._choose(identity, equal, request) if equal else None
         return call and self.claim_number(call.number)
 
     def claim_number(self, number: int) -> Call | None:
         call = self.unclaimed.pop(number, None)
-        if call:
-            identity = _identity(call)
-            del self._equal[identity][number]
-            self._owed_effects.pop(number, None)
-            self._owed_by_name.get(identity[:3], {}).pop(number, None)
+        if call and self._built:
+            self._built.remove(call)
         return call
 
-    def claim_scope(self, scope: str) -> list[Call]:
-        """Claims all the calls in a finished scope, which need not be replayed."""
-        return [call for call in self._inside.get(scope, ()) if self.claim_number(call.number)]
+    def inside(self, scope: str) -> list[Call]:
+        return [call for call in self._index.inside.get(scope, ()) if call.number in self.unclaimed]
+
+    def claim_scope(self, scope: str, which: Callable[[Call], bool] = bool) -> list[Call]:
+        """Claims the calls in a finished scope, which need not be replayed."""
+        return [call for call in self.inside(scope) if which(call) and self.claim_number(call.number)]
 
     def _choose(self, identity: _Identity, equal: dict[int, Call], request: Request) -> Call | None:
         if request.kind is Kind.VALUE and any(call.excused for call in equal.values()):
@@ -104,7 +138,7 @@ class Replay:
         if request.twin is None:
             call = next((call for call in equal.values() if call.twin is None), None)
         else:
-            call = self._twins.get((identity, request.after, request.twin))
+            call = self._index.twins.get((identity, request.after, request.twin))
         if call and call.number in equal:
             return call
         # A call whose predecessor was set aside belongs to no branch any more.
@@ -118,14 +152,17 @@ class Replay:
     def obstacles(self, request: Request) -> Collection[Call]:
         """The recorded calls that must be claimed before this unrecorded one may start."""
         identity = _identity(request)
-        effects = self._owed_effects if request.kind in _ACTS else None
-        return (effects or self._owed_by_name.get(identity[:3]) or self._equal.get(identity) or {}).values()
+        effects = self._index.owed_effects if request.kind in _ACTS else None
+        return (effects or self._index.owed_by_name.get(identity[:3]) or self._index.equal.get(identity) or {}).values()
 
     def owed_effects(self) -> Collection[Call]:
-        return self._owed_effects.values()
+        return self._index.owed_effects.values()
+
+    def owes(self, call: Call) -> bool:
+        return call.number in self._index.owed_effects
 
     def owes_before(self, number: int) -> bool:
-        return next(iter(self._owed_effects), number) < number
+        return next(iter(self._index.owed_effects), number) < number
 
     def unclaimed_effects(self) -> list[Call]:
         """With those that need no claim."""
@@ -133,8 +170,8 @@ class Replay:
 
     def cleared(self, call: Call) -> bool:
         """Whether claiming `call` removed the last obstacle of some kind of request."""
-        return not (self._owed_effects if call.entry else self._owed_by_name.get(_identity(call)[:3]))
+        return not (self._index.owed_effects if call.entry else self._index.owed_by_name.get(_identity(call)[:3]))
 
     def excuse_after(self, number: int) -> None:
-        owed = self._owed_effects.items()
-        self._owed_effects = {n: call for n, call in owed if n < number or call.kind is Kind.UNDO}
+        owed = self._index.owed_effects.items()
+        self._index.owed_effects = {n: call for n, call in owed if n < number or call.kind is Kind.UNDO}

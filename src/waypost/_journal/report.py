@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
+from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.documents import error_text, previews, tree_of
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, failures_of
@@ -135,6 +136,11 @@ def row(call: Call, width: int = 60) -> str:
     arguments = ", ".join(f"{name}={shown}" for name, shown in previews(call, width).items())
     if not call.entry and len(arguments) > 50:
         arguments = f"{arguments[:49]}…"
+    if call.kind is Kind.CHECKPOINT and call.state is State.DONE:
+        saved = Checkpoint.of(call)
+        return f"{call.number:>3}  checkpoint after pass {saved.passes} of {call.name}" + "".join(
+            f" [{tag}]" for tag in saved.tags
+        )
     inside = "  " * call.scope.count("/")
     what = f"{call.name} (of call {call.ledger.undoes})" if call.kind is Kind.UNDO else f"{call.name}({arguments})"
     return f"{call.number:>3}  {call.kind:<6}  {inside}{what}"
@@ -149,6 +155,8 @@ def _outcome(call: Call) -> str:
         return f"  {call.state.replace('_', ' ')}: {error_text(call.outcome)[:200]}"
     if call.state in (State.CANCELLED, State.RUNNING):
         return f"  {call.state}"
+    if call.kind is Kind.CHECKPOINT:
+        return ""
     shown = f" -> {preview(tree_of(call.outcome), 48)}" if call.outcome and call.state is State.DONE else ""
     if not (entry := call.entry):
         return shown

@@ -1,8 +1,9 @@
 """What a rewind sets aside, and what it cannot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from waypost._journal import checkpoints
 from waypost._journal.records import Call
 from waypost._journal.states import UNSETTLED, Kind, State
 
@@ -17,7 +18,7 @@ class Plan:
     standing: list[Call]
     """What was done to the world from there on, and what earlier rewinds left unclaimed."""
     reopened: list[Call]
-    """Children and races that lose calls, or must stay for the sake of an effect inside them."""
+    """Children, races and loops that lose calls, or must stay for the sake of an effect inside them."""
     unsettled_undos: list[Call]
 
     @property
@@ -33,23 +34,29 @@ class Plan:
         return [call for call in self.standing if not call.ledger.has_undo]
 
 
-def plan(calls: Sequence[Call], before: int) -> Plan:
+def to_checkpoint(calls: Sequence[Call], number: int, loop_scope: str, passes: int) -> Plan:
+    """Later passes go whatever their numbers, which are lower where a damaged checkpoint has been made again."""
+    return plan(calls, number + 1, lambda call: checkpoints.pass_of(call, loop_scope) > passes)
+
+
+def plan(calls: Sequence[Call], before: int, also: Callable[[Call], bool] = lambda _: False) -> Plan:
     undos = [call for call in calls if call.kind is Kind.UNDO]
     for undo in reversed(undos):
         if undo.state is State.DONE and undo.number >= before:
             before = min(before, undo.ledger.undoes or before)
 
     def in_tail(call: Call) -> bool:
-        return call.number >= before or bool(call.entry and (call.entry.adrift or call.entry.rejoined >= before))
+        moved = call.entry and (call.entry.adrift or call.entry.rejoined >= before)
+        return call.number >= before or bool(moved) or also(call)
 
     tail = {call.number: call for call in calls if in_tail(call)}
     tail |= {undo.number: undo for undo in undos if undo.ledger.undoes in tail}
     standing = [call for call in tail.values() if call.is_own_act]
-    standing_scopes, tail_scopes = {call.scope for call in standing}, {call.scope for call in tail.values()}
+    standing_scopes, tail_scopes = _scopes_around(standing), _scopes_around(tail.values())
 
     def reopens(call: Call) -> bool:
         scopes = standing_scopes if call.number in tail else tail_scopes
-        return call.kind in (Kind.CHILD, Kind.RACE) and any(scope.startswith(call.inner_scope) for scope in scopes)
+        return call.kind in (Kind.CHILD, Kind.RACE, Kind.LOOP) and call.inner_scope in scopes
 
     reopened = [call for call in calls if reopens(call)]
     staying = {call.number for call in standing + reopened}
@@ -60,3 +67,8 @@ def plan(calls: Sequence[Call], before: int) -> Plan:
         reopened=reopened,
         unsettled_undos=[undo for undo in undos if undo.number in tail and undo.state in UNSETTLED],
     )
+
+
+def _scopes_around(calls: Iterable[Call]) -> set[str]:
+    scopes = {call.scope for call in calls}
+    return {scope[: end + 1] for scope in scopes for end, character in enumerate(scope) if character == "/"}

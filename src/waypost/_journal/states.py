@@ -61,6 +61,8 @@ class Kind(StrEnum):
     MESSAGE = "message"
     CHILD = "child"
     RACE = "race"
+    LOOP = "loop"
+    CHECKPOINT = "checkpoint"
 
 
 class State(StrEnum):

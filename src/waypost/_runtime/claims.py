@@ -8,11 +8,12 @@ from waypost._journal import divergence
 from waypost._journal.records import Call, Entry
 from waypost._journal.replay import Request
 from waypost._journal.states import ERRORS, Kind, Reason, State
+from waypost._runtime import spilling
 from waypost._runtime.context import Branch
 from waypost._runtime.drivers import Driver, holds_up_a_loop, raise_pending_cancellation
 from waypost._runtime.execution import Execution, OpenSaga, Stillness
 from waypost._runtime.outcomes import Outcome
-from waypost._store import calls
+from waypost._store import bulk, calls
 from waypost._values import blobs
 from waypost._values.codec import Codec, Fingerprint
 
@@ -52,8 +53,11 @@ async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: F
         return None
     if claimed.entry and claimed.entry.adrift:
         _rejoin(branch, claimed)
-    if execution.changed.listeners and execution.replay.cleared(claimed):
-        execution.changed.notify()
+    if execution.changed.listeners:
+        with execution.lock:
+            cleared = execution.replay.cleared(claimed)
+        if cleared:
+            execution.changed.notify()
     return claimed
 
 
@@ -114,7 +118,9 @@ async def clear(
 async def account_for_effects(driver: Driver, execution: Execution, what_happened: str) -> None:
     """Waits until every standing effect is claimed."""
     owed = execution.replay.owed_effects
-    if owed() and not execution.winding_back:
+    with execution.lock:
+        owes = bool(owed())
+    if owes and not execution.winding_back:
         await clear(driver, execution, owed, lambda left: divergence.unclaimed_at(what_happened, left))
 
 
@@ -123,7 +129,8 @@ async def read(driver: Driver, execution: Execution, codec: Codec, call: Call, a
     try:
         if call.state in ERRORS or call.state is State.RETRYING:
             return Outcome(error=codec.load_error(call.outcome or b""))
-        return Outcome(codec.load(call.outcome or b"", annotation))
+        blob = await spilling.outcome_of(driver, execution, call) if bulk.digest_in(call.outcome) else call.outcome
+        return Outcome(codec.load(blob or b"", annotation))
     except Undecodable as error:
         why = f"the outcome of {call.name} (call {call.number}) cannot be read: {error}"
     await execution.block(driver, Reason.UNDECODABLE, {"why": why, "calls": [call.number]})

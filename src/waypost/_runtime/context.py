@@ -64,10 +64,12 @@ class Branch(NamedTuple):
                 self.execution.replay.count_twin(request)
         return request
 
-    def passed(self, number: int) -> None:
-        here = lane()
-        lanes = self.lanes if self.lanes and self.lanes[-1] is here else (*self.lanes[-_MOST_LANES:], here)
-        place.set(Branch(self.execution, self.trunk, self.scope, number, self.regions, self.child, lanes))
+    def passed(self, number: int, here: object = None) -> None:
+        execution, trunk, scope, _, regions, child, lanes = self
+        here = here or lane()
+        if not (lanes and lanes[-1] is here):
+            lanes = (*lanes[-_MOST_LANES:], here)
+        place.set(tuple.__new__(Branch, (execution, trunk, scope, number, regions, child, lanes)))
 
     @property
     def sagas(self) -> list[Members]:

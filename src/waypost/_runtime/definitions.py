@@ -25,6 +25,7 @@ class Home(Protocol):
     name: str
     codec: Codec
     bundle: Mapping[str, Any]
+    blobs: str | None
     patience_seconds: float
     classify: Callable[[Exception], ErrorClass | str | None] | None
     definitions: "dict[tuple[str, str, str], Definition]"
@@ -67,14 +68,18 @@ class Definition:
             if name in self.unrecorded or secrets.is_secret(value):
                 self.home.codec.scrubber.remember(value)
 
-    def fingerprint(self, arguments: Arguments) -> Fingerprint:
+    def compared(self, arguments: Arguments) -> Arguments:
         self.note_secrets(arguments)
         if self._match_on:
-            arguments = {"match_on": self._match_on(arguments)}
-        elif self.uncompared:
-            arguments = {name: value for name, value in arguments.items() if name not in self.uncompared}
+            return {"match_on": self._match_on(arguments)}
+        if self.uncompared:
+            return {name: value for name, value in arguments.items() if name not in self.uncompared}
+        return arguments
+
+    def fingerprint(self, arguments: Arguments) -> Fingerprint:
+        compared = self.compared(arguments)
         try:
-            return self.home.codec.fingerprint(arguments)
+            return self.home.codec.fingerprint(compared)
         except Unstorable as error:
             raise self._unstorable_argument(error) from None
 

@@ -35,6 +35,9 @@ class Driver(Protocol):
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` to its end. A cancellation is put off."""
 
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Runs blocking code of our own to its end. A cancellation is put off."""
+
     def firm(self) -> "Driver":
         """This colour with every cancellation put off, for an effect between its intent and its outcome."""
 
@@ -117,6 +120,9 @@ class BlockingDriver:
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
         return await work
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return work()
 
     def firm(self) -> Driver:
         return self
@@ -213,6 +219,23 @@ class AsyncDriver:
         await _outlast(done)
         work.close()  # if the loop's shutdown cancelled the task before it began
         result: T = task.result().unwrap()
+        return result
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """In a thread of its own, since user code may have filled the loop's pool."""
+        loop, done, outcome = asyncio.get_running_loop(), _Firm(), Outcome()
+
+        def call() -> None:
+            try:
+                outcome.value = work()
+            except BaseException as error:
+                outcome.error = error
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(done.set_result, None)
+
+        threading.Thread(target=contextvars.copy_context().run, args=[call], name="waypost-io", daemon=True).start()
+        await _outlast(done)
+        result: T = outcome.unwrap()
         return result
 
     async def give_way(self) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn
 from waypost._errors import Stale, Unstorable
 from waypost._journal import retrying, rewinding
 from waypost._journal.records import Event
-from waypost._journal.states import Interrupt, Reason, Status
+from waypost._journal.states import Interrupt, Kind, Reason, Status
 from waypost._runtime import claims, sagas, undoing
 from waypost._runtime.delivery import raised_at
 from waypost._runtime.drivers import Driver
@@ -105,10 +105,16 @@ def _decide_afresh(execution: Execution, stales: list[Stale], tx: Transaction) -
     """Rewinds to the read that went stale if that loses nothing, and else blocks."""
     run_id, reads = execution.run_id, [stale.read for stale in stales if stale.read]
     what = execution.workflow.home.codec.scrubber.text(str(stales[0]))[:1000]
-    plan = rewinding.plan(calls.load(tx, run_id), min(reads)) if len(reads) == len(stales) else None
+    recorded = calls.load(tx, run_id)
+    plan = rewinding.plan(recorded, min(reads)) if len(reads) == len(stales) else None
+    # The count begins anew at a checkpoint that stays, or an endless loop would have three rewinds for its whole life.
+    saved = max(
+        (c.number for c in recorded if c.kind is Kind.CHECKPOINT and plan and c.number < plan.before), default=0
+    )
     rewinds = 0
     for event in history.load(tx, run_id):
-        rewinds = (rewinds + 1) * (event.by == history.AUTOMATIC) if event.action == "rewind" else rewinds
+        if event.action == "rewind" and (event.first_call or 0) > saved:
+            rewinds = (rewinds + 1) * (event.by == history.AUTOMATIC)
     if plan is None:
         obstacle = "there is no read to go back to"
     elif followed := [call for call in plan.standing if not call.ledger.adrift] + plan.messages + plan.undos:

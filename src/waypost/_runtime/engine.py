@@ -11,10 +11,11 @@ from decimal import Decimal
 from typing import TypeVar
 
 from waypost._errors import StoreError
+from waypost._journal.checkpoints import Span
 from waypost._journal.records import Run
 from waypost._runtime.drivers import Driver
 from waypost._runtime.environment import Environment
-from waypost._store import calls, runs
+from waypost._store import calls, checkpoints, runs
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction, Work
 
@@ -31,6 +32,8 @@ class Engine:
         self.patience_seconds = patience_seconds
         self.stragglers: dict[tuple[str, float], Callable[[], bool]] = {}
         """Attempts that ran out of time here, by key and time of sending, and whether each is still going."""
+        self.files_lost = False
+        """The file of a large value was missing, so none is taken to exist because a row names it."""
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._owner: str | None = None
@@ -69,7 +72,8 @@ class Engine:
             runs.set_crashes(tx, run, run.crashes + 1)
             calls.doubt_sending(tx, run.id)
         runs.set_owner(tx, run, self.owner, self.lease_seconds)
-        return Lease(self, run, *calls.last_used(tx, run.id))
+        folded = checkpoints.folded(tx, run.id)
+        return Lease(self, run, folded, *calls.last_used(tx, run.id, folded))
 
     def keep(self, lease: "Lease") -> None:
         with self._lock:
@@ -119,7 +123,7 @@ def _renew_all(leases: "list[Lease]", tx: Transaction) -> None:
 class Lease:
     """The right to write to one run, for as long as its epoch stands."""
 
-    def __init__(self, engine: Engine, run: Run, last_number: int, last_position: int) -> None:
+    def __init__(self, engine: Engine, run: Run, folded: list[Span], last_number: int, last_position: int) -> None:
         self.engine = engine
         self.run_id = run.id
         self.epoch = run.epoch
@@ -129,7 +133,12 @@ class Lease:
         """When `interrupt` was last known to be right."""
         self.created_at = run.created_at
         self.spent = run.tokens, Decimal(run.cost)
+        self.folded = folded
+        """The calls that lay behind a checkpoint when the run was claimed."""
+        self.first_number = last_number + 1
         self.last_number = last_number
+        self.dropped: set[int] = set()
+        """Numbers of its own whose records a later try has replaced."""
         self.next_position = itertools.count(last_position + 1).__next__
         self._numbering = threading.Lock()
 

@@ -177,6 +177,14 @@ class Execution:
             self.stop(trouble)
             raise Sealed from None
 
+    async def offload(self, driver: Driver, work: Callable[[], T]) -> T:
+        """Does slow work on the store's behalf, where it holds up no event loop."""
+        try:
+            return await driver.offload(work)
+        except (runs.Superseded, StoreError) as trouble:
+            self.stop(trouble)
+            raise Sealed from None
+
     async def write(self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False) -> T:
         """Commits `work`, or seals the execution: workflow code must not see a store's failure as a call's."""
         earlier: list[Work[object]] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from waypost._errors import Stale, Undecodable
 from waypost._journal.records import Call
-from waypost._runtime import context, drivers, steps
+from waypost._runtime import context, drivers, spilling, steps
 from waypost._runtime.context import Branch, Inside
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.outcomes import Outcome
@@ -38,8 +38,9 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
     if fresh.error:
         return fresh
     codec = step.home.codec
+    seen = await spilling.fetch(driver, here.execution, read)
     try:
-        differences = codec.differences(codec.load(read.outcome or b""), fresh.value)
+        differences = codec.differences(codec.load(seen or b""), fresh.value)
     except Undecodable as error:
         differences = [f"what was read then cannot be read now: {error}"]
     if not differences:

@@ -16,7 +16,7 @@ from waypost._runtime.drivers import ASYNC, BLOCKING
 from waypost._runtime.engine import Engine
 from waypost._runtime.environment import Environment
 from waypost._runtime.running import Runner
-from waypost._store import calls, copying, runs, situations
+from waypost._store import bulk, calls, copying, runs, situations
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 from waypost._store.urls import Address
@@ -103,10 +103,16 @@ def _judge(home: Home, situation: Situation, recorded: list[Call]) -> tuple[str,
     unreached = [call for call in recorded if call.number in numbers]
     for call in unreached:
         try:
-            if call.outcome and call.state is not State.RETRYING and not call.outcome.startswith(blobs.SUPPLIED):
+            if call.outcome and _is_plain(call):
                 (home.codec.load_error if call.state in ERRORS else home.codec.load)(call.outcome)
         except Undecodable as error:
             return "undecodable", f"The outcome of {call.name} (call {call.number}) cannot be read: {error}."
     if owed := [call for call in unreached if call.kind is not Kind.VALUE and not call.excused]:
         return "unverified", f"It comes to {run.detail['reached'][0]} with {len(owed)} recorded calls still ahead."
     return "ok", ""
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether its outcome is a value or an error that can be read with no more than the codec."""
+    elsewhere = bulk.digest_in(call.outcome) or (call.outcome or b"").startswith(blobs.SUPPLIED)
+    return not elsewhere and call.state is not State.RETRYING and call.kind is not Kind.CHECKPOINT

@@ -160,9 +160,12 @@ class Runner:
             runs.set_location(tx, run.id, self._workflow.location)
         if run.status is Status.FAILED and run.detail.get("retry") and not run.interrupt:
             history.retry(tx, run, history.AUTOMATIC)
+            lease.folded = []
         # A cancel runs none of the workflow's code.
         workflow = self._workflow if run.interrupt is Interrupt.CANCEL else self._workflow.at_version(run.version)
-        recorded = calls.load(tx, run.id)
+        recorded = calls.load(tx, run.id, without=lease.folded)
+        if lease.folded and any(call.state is State.DAMAGED for call in recorded):
+            recorded = calls.load(tx, run.id)
         damaged = [call for call in recorded if call.state is State.DAMAGED]
         if beyond_repair := next((call for call in damaged if call.entry), None):
             why = f"the record of call {beyond_repair.number} is not as it was written, and cannot be made again"
@@ -178,7 +181,7 @@ class Runner:
             runs.set_crashes(tx, run, MAX_CRASHES - 1)  # a person who runs it again gets one more try
         else:
             if damaged:
-                _log.warning("Run %s has to make call %s again, as its record is damaged.", run.id, damaged[0].number)
+                _log.warning("Run %s cannot use the record of call %s, which is damaged.", run.id, damaged[0].number)
                 history.recover(tx, run.id, recorded)
                 recorded = calls.load(tx, run.id)
             runs.set_status(tx, run.id, Status.RUNNING)

@@ -31,7 +31,7 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
         if not kwargs and len(args) == len(self._positional) == len(self.names):
-            return dict(zip(self.names, args, strict=True))
+            return {self.names[0]: args[0]} if len(args) == 1 else dict(zip(self.names, args, strict=True))
         try:
             arguments = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

@@ -3,15 +3,16 @@
 import asyncio
 import functools
 import logging
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from waypost._errors import Unstorable
+from waypost._errors import Undecodable, Unstorable
 from waypost._journal.records import Call, failures_of
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind, Reason, State
-from waypost._runtime import claims, context, drivers, parking
+from waypost._runtime import claims, context, drivers, parking, spilling
 from waypost._runtime.context import Branch, Inside
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
 from waypost._runtime.execution import Wait
@@ -25,18 +26,21 @@ from waypost._values import blobs
 
 _WATCHED_CALLS = 3
 _TURN_SECONDS = 0.005
+_STEP, _DONE = Kind.STEP, State.DONE  # reading a member of an enum costs as much as a call
 
 
 async def perform(
     step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any], *, has_fallback: bool = False
 ) -> Outcome:
     branch = context.place.get()
-    body = functools.partial(step.function, *args, **kwargs)
     if branch is None:
         raise context.outside_any_run(step)
     if not isinstance(branch, Branch):
-        return await driver.invoke(body, step.timeout_seconds)
+        return await driver.invoke(functools.partial(step.function, *args, **kwargs), step.timeout_seconds)
     arguments = step.signature.bind(args, kwargs)
+    if branch.execution.replay.unclaimed and (outcome := _replay_in_line(step, branch, arguments)):
+        return outcome
+    body = functools.partial(step.function, *args, **kwargs)
     outcome = await StepCall(driver, branch, step, arguments, body, has_fallback or bool(step.fallbacks)).make()
     for fallback in step.fallbacks:
         if (error := outcome.error) is None:
@@ -47,6 +51,30 @@ async def perform(
             outcome.error.__context__ = error
             branch.execution.errors.extend([(outcome.error, number) for number in branch.execution.calls_behind(error)])
     return outcome
+
+
+def _replay_in_line(step: StepDefinition, branch: Branch, arguments: Arguments) -> Outcome | None:
+    """The commonest replay by a short way: a lone branch comes to the very next record. None leaves it to StepCall."""
+    execution, codec = branch.execution, step.home.codec
+    replay, task = execution.replay, drivers.current_task()
+    if replay.branched or execution.sealed or execution.overdue or execution.interrupted():
+        return None
+    if (task or threading.current_thread()) is not branch.trunk or (task and task.cancelling()):
+        return None
+    with execution.lock:
+        call = replay.next_in_line()
+        if not (call and call.kind is _STEP and call.state is _DONE and call.name == step.name):
+            return None
+        try:
+            if call.scope != branch.scope or call.digest != codec.digest(step.compared(arguments)):
+                return None
+            value = codec.load(call.outcome or b"")
+        except (Unstorable, Undecodable):  # a large value's reference among them
+            return None
+        replay.claim_number(call.number)
+        execution.moves += 1
+    branch.passed(call.number, branch.trunk)
+    return Outcome(value)
 
 
 class StepCall:
@@ -122,12 +150,16 @@ class StepCall:
         # Each try takes a new number, so that the order of numbers stays the order in which things were seen.
         call = self._new_call(request)
         self._fill_in(call, outcome, started)
+        keep_value = await spilling.spill(self._driver, execution, call)
 
         def save(tx: Transaction) -> None:
             if earlier:
                 calls.delete(tx, execution.run_id, earlier.number)
+                execution.lease.dropped.add(earlier.number)
             calls.insert(tx, execution.run_id, call)
             tries.save(tx)
+            if keep_value:
+                keep_value(tx)
 
         await execution.write(self._driver, save, f"the outcome of {self._name}", progress=True)
         return call, outcome

@@ -72,9 +72,8 @@ def send(tx: Transaction, store: Store, run_id: str, topic: str, value: Tree, se
         return False
     if run.status in FINAL or (child and child.state in (State.DONE, State.CANCELLED)):
         raise UsageError(f"Run {run_id} has ended, so nothing would read the message.")
-    receives = [
-        call for call in calls.named(tx, run.id, Kind.MESSAGE, topic, State.WAITING) if call.scope.startswith(scope)
-    ]
+    waiting = [call for call in calls.open_in(tx, run.id) if call.kind is Kind.MESSAGE and call.name == topic]
+    receives = [call for call in waiting if call.scope.startswith(scope)]
     # With messages ahead of it in the queue, this one is for some later `receive`, whose type is not known yet.
     problems = [_mismatch(call, value) for call in receives if not messages.first_unread(tx, run.id, topic, call.scope)]
     if problems and all(problems):

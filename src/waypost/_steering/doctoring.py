@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from waypost._errors import StoreError
-from waypost._journal.records import Run
+from waypost._journal.records import Call, Run
 from waypost._journal.report import clock
 from waypost._journal.states import State, Status
-from waypost._store import calls, runs
+from waypost._store import bulk, calls, runs
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -44,7 +44,7 @@ def examine(store: Store) -> list[Symptom]:
 
 
 def _of_run(store: Store, run: Run, tx: Transaction) -> list[Symptom]:
-    damaged = [call for call in calls.load(tx, run.id) if call.state is State.DAMAGED]
+    damaged = [call for call in calls.load(tx, run.id) if _is_damaged(tx, call)]
     return [
         *(
             Symptom("error", run.id, f"The record of call {call.number} of run {run.id} is damaged.")
@@ -52,6 +52,14 @@ def _of_run(store: Store, run: Run, tx: Transaction) -> list[Symptom]:
         ),
         *(Symptom("warning", run.id, f"Run {run.id} {trouble}.") for trouble in _troubles(store, run, tx.now)),
     ]
+
+
+def _is_damaged(tx: Transaction, call: Call) -> bool:
+    """Files are not read, as they may be far away and many."""
+    if not (call.outcome and bulk.digest_in(call.outcome)):
+        return call.state is State.DAMAGED
+    value, location = bulk.get(tx, call.outcome)
+    return not location and not bulk.matches(call.outcome, value)
 
 
 def _troubles(store: Store, run: Run, now: float) -> Iterator[str]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from waypost._errors import UsageError
 from waypost._journal import documents, report, rewinding
+from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.records import Call, Event, Run
-from waypost._journal.states import Interrupt, Kind, Status
+from waypost._journal.states import Interrupt, Kind, State, Status
 from waypost._steering.resolving import take_from_owner
 from waypost._store import calls, history, runs, situations
 from waypost._store.store import Store
@@ -75,23 +76,32 @@ class Rewind:
             yield f"     It started run {', '.join(call.ledger.started)}."
 
 
-def _chosen(run: Run, recorded: Sequence[Call], before: str | int) -> int:
-    matches = [call for call in recorded if str(call.number) == str(before)] or [
-        c for c in recorded if c.name == before
-    ]
-    if not matches:
+def _plan(run: Run, recorded: Sequence[Call], before: str | int | None, checkpoint: str | int | None) -> rewinding.Plan:
+    if checkpoint is None:
+        named = [call for call in recorded if call.name == before and call.kind is not Kind.CHECKPOINT]
+        if matches := [call for call in recorded if str(call.number) == str(before)] or named:
+            return rewinding.plan(recorded, matches[-1].number)
         names = ", ".join(dict.fromkeys(call.name for call in recorded[-200:] if call.kind is not Kind.VALUE))
         raise UsageError(f"Run {run.id} has no call {before!r} to rewind to; it has {names or 'no calls'}.")
-    return matches[-1].number
+    saved = [(c, Checkpoint.of(c)) for c in recorded if c.kind is Kind.CHECKPOINT and c.state is State.DONE]
+    tagged = [pair for pair in saved if checkpoint in pair[1].tags]
+    if found := [pair for pair in saved if str(pair[0].number) == str(checkpoint)] or tagged:
+        call, particulars = found[-1]
+        return rewinding.to_checkpoint(recorded, call.number, call.scope, particulars.passes)
+    latest = ", ".join(f"{call.number}{''.join(f' [{tag}]' for tag in its.tags)}" for call, its in saved[-5:])
+    raise UsageError(
+        f"Run {run.id} has no checkpoint {checkpoint!r}; {f'its latest are {latest}' if saved else 'it has none'}."
+    )
 
 
 def rewind(
     tx: Transaction,
     store: Store,
     run_id: str,
-    before: str | int,
+    before: str | int | None,
     event: Event,
     *,
+    checkpoint: str | int | None,
     undo: bool,
     allow_new: bool,
     dry_run: bool,
@@ -105,7 +115,7 @@ def rewind(
     if not dry_run:
         take_from_owner(tx, situation)
     recorded = calls.load(tx, run_id)
-    plan = rewinding.plan(recorded, _chosen(run, recorded, before))
+    plan = _plan(run, recorded, before, checkpoint)
     if plan.unsettled_undos:
         raise UsageError(
             f"The undo in call {plan.unsettled_undos[0].number} of run {run_id} is in doubt; settle it first."

@@ -1,59 +1,69 @@
 """The SQL for calls: the journal and the ledger."""
 
 import json
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from typing import Any
+from zlib import crc32
 
 from waypost._errors import Denied
+from waypost._journal.checkpoints import Span, gaps
 from waypost._journal.records import Approval, Attempt, Call, Decision, Entry
-from waypost._journal.states import Kind, State, check_move
+from waypost._journal.states import UNSENT, Kind, State, check_move
+from waypost._store import bulk
 from waypost._store.transaction import Transaction, escape, unescape
 from waypost._values.codec import Codec
 
 _FIELDS = (
-    "checksum, number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, "
-    "once_key, entry"
+    "number, kind, name, digest, scope, after, twin, state, at, compared, args, position, excused, once_key, entry"
 )
-_INSERT = f"INSERT INTO waypost_calls (run, {_FIELDS}, outcome, taken_from) VALUES ({', '.join('?' * 19)})"
-_SELECT = f"SELECT {_FIELDS}, outcome FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
+_WHOLE = f"{_FIELDS}, checksum, outcome"
+_BARE = f"{_FIELDS}, NULL, NULL"
+"""A record without its outcome cannot be verified, so it comes without its checksum."""
+_IS_LARGE = "entry IS NULL AND state = 'done' AND (length(outcome) >= 8192 OR blob_digest IS NOT NULL)"
+_REPORTED = (
+    f"{_FIELDS}, CASE WHEN {_IS_LARGE} THEN NULL ELSE checksum END, CASE WHEN {_IS_LARGE} THEN NULL ELSE outcome END"
+)
+_INSERT = f"INSERT INTO waypost_calls (run, {_WHOLE}, taken_from, blob_digest) VALUES ({', '.join('?' * 20)})"
+_SELECT = f"SELECT {_WHOLE} FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
+_IS_OPEN = "state IN ('sending', 'awaiting_approval', 'approved', 'waiting', 'running', 'retrying')"
+"""Word for word the condition of an index, which SQLite would not use otherwise."""
 _KINDS = {str(kind): kind for kind in Kind}
 _STATES = {str(state): state for state in State}
+_SUMMED_AS = {name: name for name in _STATES} | {"sending": "in_doubt"}
+"""The one becomes the other in bulk, so for the checksum they are the same."""
 _BLANK_ENTRY = asdict(Entry(""))
-_PREVIEWED_BYTES = 8192
-_LEFT_OUT = 0
-"""In place of an outcome that a query does not fetch, whose record so cannot be verified."""
-_REPORTED = (
-    f"CASE WHEN entry IS NULL AND state = 'done' AND length(outcome) >= {_PREVIEWED_BYTES} "
-    f"THEN {_LEFT_OUT} ELSE outcome END"
-)
 
 
-def _checksum(call: Call, entry: str | None) -> int:
-    """Of all that a replay relies on. `sending` becomes `in_doubt` in bulk, so the two count as one."""
-    state = State.IN_DOUBT if call.state is State.SENDING else call.state
-    identity = f"{call.number} {call.kind} {call.name} {call.digest} {call.scope} {call.after} {call.twin}"
-    text = f"{identity} {state} {entry} {len(call.args or b'')}".encode("utf-8", "surrogatepass")
-    return zlib.crc32(call.outcome or b"", zlib.crc32(call.args or b"", zlib.crc32(text)))
+def _checksum(head: str, args: bytes | None, outcome: bytes | None) -> int:
+    """Of all that a replay relies on."""
+    checksum = crc32(head.encode())
+    return crc32(outcome or b"", crc32(args + b" ", checksum) if args else checksum)
+
+
+def _checksum_of(call: Call, entry: str | None) -> int:
+    identity = f"{call.number} {call.kind} {escape(call.name)} {call.digest} {call.scope} {call.after} {call.twin}"
+    return _checksum(f"{identity} {_SUMMED_AS[call.state]} {entry}", call.args, call.outcome)
 
 
 def _call(row: Any) -> Call:
     """Never fails. A record that is not as it was written comes back marked as damaged."""
-    checksum, number, kind, name, digest, scope, after, twin, state, at, compared, args, *rest = row
-    position, excused, key, entry, outcome = rest
+    (
+        number, kind, name, digest, scope, after, twin, state, at,
+        compared, args, position, excused, key, entry, checksum, outcome,
+    ) = row  # fmt: skip
     try:
-        call = Call(
-            *(number, _KINDS[kind], unescape(name), digest, scope, after, twin, _STATES[state], at),
-            *(compared, args, outcome or None, position, bool(excused), key, _entry(entry) if entry else None),
-        )
-        if outcome == _LEFT_OUT or _checksum(call, entry) == checksum:
-            return call
+        head = f"{number} {kind} {name} {digest} {scope} {after} {twin} {_SUMMED_AS[state]} {entry}"
+        if checksum is None or _checksum(head, args, outcome) == checksum:
+            name, entry = unescape(name), entry and _entry(entry)
+            return Call(
+                number, _KINDS[kind], name, digest, scope, after, twin, _STATES[state], at,
+                compared, args, outcome, position, excused == 1, key, entry,
+            )  # fmt: skip
     except (LookupError, TypeError, ValueError):
         pass
-    harmless = entry is None and _KINDS.get(kind) in (Kind.STEP, Kind.VALUE)
-    shown = Kind.STEP if harmless else _KINDS.get(kind, Kind.EFFECT)
-    call = Call(number, shown, str(name), "", "", 0, None, State.DAMAGED, 0.0)
+    harmless = entry is None and _KINDS.get(kind) in (Kind.STEP, Kind.VALUE, Kind.CHECKPOINT)
+    call = Call(number, _KINDS.get(kind, Kind.EFFECT), str(name), "", "", 0, None, State.DAMAGED, 0.0)
     call.entry = None if harmless else Entry("")
     return call
 
@@ -78,17 +88,31 @@ def _taken_from(call: Call) -> str | None:
     return "{1} {0}".format(*call.entry.taken_from) if call.entry and call.entry.taken_from else None
 
 
-def load(tx: Transaction, run_id: str, *, large_results: bool = True) -> list[Call]:
+def load(tx: Transaction, run_id: str, *, large_results: bool = True, without: Iterable[Span] = ()) -> list[Call]:
     """The calls that are not set aside, in order. A report can do without the large results of steps."""
-    outcome = "outcome" if large_results else _REPORTED
-    sql = f"SELECT {_FIELDS}, {outcome} FROM waypost_calls WHERE run = ? AND set_aside IS NULL ORDER BY number"
-    return [_call(row) for row in tx.execute(sql, (run_id,)).fetchall()]
+    sql = (
+        f"SELECT {_WHOLE if large_results else _REPORTED} FROM waypost_calls "
+        "WHERE run = ? AND number BETWEEN ? AND ? AND set_aside IS NULL ORDER BY number"
+    )
+    return [_call(row) for gap in gaps(without) for row in tx.execute(sql, (run_id, *gap))]
 
 
-def load_with_set_aside(tx: Transaction, run_id: str) -> list[tuple[Call, int | None]]:
+def load_with_set_aside(
+    tx: Transaction, run_id: str, first: int = 1, last: int = 2**31 - 1
+) -> list[tuple[Call, int | None]]:
     """Every call that the run has made, each with the branch whose start set it aside."""
-    sql = f"SELECT {_FIELDS}, {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? ORDER BY number"
-    return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id,)).fetchall()]
+    sql = f"SELECT {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? AND number BETWEEN ? AND ? ORDER BY number"
+    return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id, first, last)).fetchall()]
+
+
+def newest_checkpoint(tx: Transaction, run_id: str) -> Call | None:
+    row = tx.execute(f"{_SELECT} AND kind = 'checkpoint' ORDER BY number DESC LIMIT 1", (run_id,)).fetchone()
+    return _call(row) if row else None
+
+
+def checkpoints_between(tx: Transaction, run_id: str, first: int, last: int) -> dict[int, Call]:
+    rows = tx.execute(f"{_SELECT} AND kind = 'checkpoint' AND number BETWEEN ? AND ?", (run_id, first, last))
+    return {row[0]: _call(row) for row in rows.fetchall()}
 
 
 def get(tx: Transaction, run_id: str, number: int) -> Call | None:
@@ -97,13 +121,14 @@ def get(tx: Transaction, run_id: str, number: int) -> Call | None:
 
 
 def inside(tx: Transaction, run_id: str, container: Call) -> list[Call]:
-    later = map(_call, tx.execute(f"{_SELECT} AND number > ?", (run_id, container.number)).fetchall())
+    later = map(_call, tx.execute(f"{_SELECT} AND number > ? ORDER BY number", (run_id, container.number)).fetchall())
     return [call for call in later if call.scope.startswith(container.inner_scope)]
 
 
-def named(tx: Transaction, run_id: str, kind: Kind, name: str, state: State) -> list[Call]:
-    sql = f"{_SELECT} AND kind = ? AND name = ? AND state = ?"
-    return [_call(row) for row in tx.execute(sql, (run_id, str(kind), escape(name), str(state))).fetchall()]
+def open_in(tx: Transaction, run_id: str) -> list[Call]:
+    """The calls that are being sent, or that wait for something."""
+    found = map(_call, tx.execute(f"{_SELECT} AND {_IS_OPEN}", (run_id,)).fetchall())
+    return sorted((call for call in found if call.state is not State.DAMAGED), key=lambda call: call.number)
 
 
 def last_read(tx: Transaction, run_id: str, name: str, digest: str, before: int) -> Call | None:
@@ -114,7 +139,7 @@ def last_read(tx: Transaction, run_id: str, name: str, digest: str, before: int)
 
 def holder(tx: Transaction, once_key: str) -> tuple[str, Call] | None:
     """The run and the effect that hold a `once_per` key."""
-    row = tx.execute(f"SELECT run, {_FIELDS}, outcome FROM waypost_calls WHERE once_key = ?", (once_key,)).fetchone()
+    row = tx.execute(f"SELECT run, {_WHOLE} FROM waypost_calls WHERE once_key = ?", (once_key,)).fetchone()
     return (row[0], _call(row[1:])) if row else None
 
 
@@ -126,23 +151,21 @@ def takers(tx: Transaction, run_id: str, number: int) -> list[str]:
 
 def awaiting_approval(tx: Transaction) -> list[tuple[str, Call]]:
     """In all runs."""
-    sql = (
-        f"SELECT run, {_FIELDS}, {_LEFT_OUT} FROM waypost_calls WHERE state = 'awaiting_approval' AND set_aside IS NULL"
-    )
+    sql = f"SELECT run, {_BARE} FROM waypost_calls WHERE state = 'awaiting_approval' AND set_aside IS NULL"
     return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
 
 
 def children(tx: Transaction) -> list[tuple[str, Call]]:
     """Of all runs."""
-    sql = f"SELECT run, {_FIELDS}, {_LEFT_OUT} FROM waypost_calls WHERE kind = 'child' AND set_aside IS NULL"
+    sql = f"SELECT run, {_BARE} FROM waypost_calls WHERE kind = 'child' AND set_aside IS NULL"
     return [(row[0], _call(row[1:])) for row in tx.execute(sql).fetchall()]
 
 
-def last_used(tx: Transaction, run_id: str) -> tuple[int, int]:
-    """The highest call number and position that the run has ever had."""
-    sql = "SELECT max(number), max(position) FROM waypost_calls WHERE run = ?"
-    number, position = tx.execute(sql, (run_id,)).fetchone()
-    return number or 0, position or 0
+def last_used(tx: Transaction, run_id: str, without: Iterable[Span] = ()) -> tuple[int, int]:
+    """The highest call number and position that the run has ever had. Neither is ever that of a folded call."""
+    sql = "SELECT max(number), max(position) FROM waypost_calls WHERE run = ? AND number BETWEEN ? AND ?"
+    rows = [tx.execute(sql, (run_id, *gap)).fetchone() for gap in gaps(without)]
+    return max(row[0] or 0 for row in rows), max(row[1] or 0 for row in rows)
 
 
 def insert(tx: Transaction, run_id: str, call: Call) -> None:
@@ -152,10 +175,9 @@ def insert(tx: Transaction, run_id: str, call: Call) -> None:
     tx.execute(
         _INSERT,
         (
-            *(run_id, _checksum(call, entry)),
-            *(call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
+            *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
             *(str(call.state), call.at, call.compared, call.args, call.position, int(call.excused), call.once_key),
-            *(entry, call.outcome, _taken_from(call)),
+            *(entry, _checksum_of(call, entry), call.outcome, _taken_from(call), bulk.digest_in(call.outcome)),
         ),
     )
 
@@ -173,7 +195,7 @@ def update(tx: Transaction, run_id: str, call: Call) -> None:
         "outcome = ?, taken_from = ?, checksum = ? WHERE run = ? AND number = ?",
         (
             *(str(call.state), call.position, int(call.excused), call.once_key if call.stands else None),
-            *(entry, call.args, call.outcome, _taken_from(call), _checksum(call, entry), *where),
+            *(entry, call.args, call.outcome, _taken_from(call), _checksum_of(call, entry), *where),
         ),
     )
     if call.kind is Kind.UNDO and call.state is State.DONE and (undone := get(tx, run_id, call.ledger.undoes or 0)):
@@ -201,23 +223,29 @@ def amend(tx: Transaction, run_id: str, number: int, change: Callable[[Entry], o
 
 def doubt_sending(tx: Transaction, run_id: str) -> None:
     """For when a run changes hands: nobody is left to report on what was being sent."""
-    tx.execute("UPDATE waypost_calls SET state = 'in_doubt' WHERE run = ? AND state = 'sending'", (run_id,))
+    sql = f"UPDATE waypost_calls SET state = 'in_doubt' WHERE run = ? AND {_IS_OPEN} AND state = 'sending'"
+    tx.execute(sql, (run_id,))
 
 
 def withdraw_requests(tx: Transaction, run_id: str, unwanted: Callable[[Call], bool] = bool) -> None:
     """Closes requests for approval that the run is not waiting for."""
-    for row in tx.execute(f"{_SELECT} AND state IN ('awaiting_approval', 'approved')", (run_id,)).fetchall():
-        if (call := _call(row)).state is not State.DAMAGED and unwanted(call):
-            call.state, call.ledger.withdrawn = State.NOT_SENT, True
-            call.outcome = Codec().store_error(Denied("the run no longer asks for it"))
-            update(tx, run_id, call)
+    for call in open_in(tx, run_id):
+        if call.state in UNSENT and unwanted(call):
+            _withdraw(tx, run_id, call)
+
+
+def _withdraw(tx: Transaction, run_id: str, call: Call) -> None:
+    call.state, call.ledger.withdrawn = State.NOT_SENT, True
+    call.outcome = Codec().store_error(Denied("the run no longer asks for it"))
+    update(tx, run_id, call)
 
 
 def close_all(tx: Transaction, run_id: str) -> None:
     """For when a run is over: nothing in it waits any longer."""
-    withdraw_requests(tx, run_id)
-    for row in tx.execute(f"{_SELECT} AND state IN ('waiting', 'running', 'retrying')", (run_id,)).fetchall():
-        if (call := _call(row)).state is not State.DAMAGED:
+    for call in open_in(tx, run_id):
+        if call.state in UNSENT:
+            _withdraw(tx, run_id, call)
+        elif not call.entry:
             update(tx, run_id, replace(call, state=State.CANCELLED, outcome=None))
 
 

@@ -11,6 +11,7 @@ _OF_RUN = {
     "waypost_inputs": "run = ?",
     "waypost_bundles": "digest IN (SELECT bundle FROM waypost_inputs WHERE run = ?)",
     "waypost_calls": "run = ?",
+    "waypost_blobs": "digest IN (SELECT blob_digest FROM waypost_calls WHERE run = ?)",
     "waypost_messages": "run = ?",
     "waypost_history": "run = ?",
 }

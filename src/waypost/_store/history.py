@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 from waypost._journal import rewinding
+from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.records import Call, Entry, Event, Run
 from waypost._journal.rewinding import Plan
-from waypost._journal.states import State, Status
+from waypost._journal.states import Kind, State, Status
 from waypost._store import calls, runs
 from waypost._store.transaction import Transaction
 
@@ -32,8 +33,13 @@ def branch(tx: Transaction, run_id: str, event: Event, before: int, set_aside: I
     return number
 
 
-def rewind(tx: Transaction, run_id: str, plan: Plan, event: Event, *, undo: bool, allow_new: bool | None) -> None:
-    """`plan` is made from whole calls, in this transaction. With `allow_new` of None, what stands stays as it is."""
+def rewind(
+    tx: Transaction, run_id: str, plan: Plan, event: Event, *, undo: bool, allow_new: bool | None, scope: str = ""
+) -> None:
+    """`plan` is made from the whole calls in `scope`, in this transaction.
+
+    With `allow_new` of None, what stands stays as it is.
+    """
     leaving = {call.number for call in plan.set_aside}
     calls.withdraw_requests(tx, run_id, lambda call: call.number in leaving)
     number = branch(tx, run_id, event, plan.before, leaving)
@@ -49,7 +55,8 @@ def rewind(tx: Transaction, run_id: str, plan: Plan, event: Event, *, undo: bool
         reopened = replace(call, state=State.RUNNING, outcome=None, position=None, excused=call.number >= plan.before)
         calls.update(tx, run_id, reopened)
     for call in calls.load(tx, run_id):
-        if call.entry and (call.entry.saga_ended or 0) >= plan.before and not call.entry.adrift:
+        inside = call.scope.startswith(scope)
+        if inside and call.entry and (call.entry.saga_ended or 0) >= plan.before and not call.entry.adrift:
             call.entry.saga_ended = None
             calls.update(tx, run_id, call)
     runs.set_status(tx, run_id, Status.QUEUED)
@@ -69,12 +76,23 @@ def _set_adrift(entry: Entry) -> None:
 
 
 def recover(tx: Transaction, run_id: str, recorded: list[Call]) -> None:
-    """Goes back to the last whole record before a damaged step, or does only that step again if more would be lost."""
-    damaged = [call.number for call in recorded if call.state is State.DAMAGED]
-    event = Event("recovery", AUTOMATIC, tx.now, f"the record of call {damaged[0]} was damaged")
-    plan = rewinding.plan(recorded, damaged[0])
-    if plan.messages or plan.undos:
-        branch(tx, run_id, event, damaged[0], damaged)
-        calls.excuse_steps(tx, run_id, {call.name for call in recorded if call.state is State.DAMAGED}, damaged[0])
+    """Goes back to the last whole record before a damaged step, or does only that step again if more would be lost.
+
+    A damaged checkpoint, or a step behind a valid one, is only set aside: no replay needs it.
+    """
+    damaged = [call for call in recorded if call.state is State.DAMAGED]
+    numbers = [call.number for call in damaged]
+    event = Event("recovery", AUTOMATIC, tx.now, f"the record of call {numbers[0]} was damaged")
+    valid = [call for call in recorded if call.kind is Kind.CHECKPOINT and call.state is State.DONE]
+    folded = Checkpoint.of(valid[-1]).folded if valid else []
+    needed = [
+        call.number
+        for call in damaged
+        if call.kind is not Kind.CHECKPOINT and not any(first <= call.number <= last for first, last in folded)
+    ]
+    plan = rewinding.plan(recorded, needed[0], lambda call: call.state is State.DAMAGED) if needed else None
+    if plan is None or plan.messages or plan.undos:
+        branch(tx, run_id, event, numbers[0], numbers)
+        calls.excuse_steps(tx, run_id, {call.name for call in damaged if call.number in needed}, numbers[0])
     else:
         rewind(tx, run_id, plan, event, undo=False, allow_new=False)

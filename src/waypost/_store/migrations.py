@@ -52,6 +52,7 @@ _FIRST = (
         set_aside INTEGER,
         once_key TEXT,
         taken_from TEXT,
+        blob_digest TEXT,
         checksum BIGINT NOT NULL,
         entry TEXT,
         compared BLOB,
@@ -62,7 +63,13 @@ _FIRST = (
     "CREATE UNIQUE INDEX waypost_calls_by_once_key ON waypost_calls (once_key) WHERE once_key IS NOT NULL",
     "CREATE INDEX waypost_calls_by_taken_from ON waypost_calls (taken_from) WHERE taken_from IS NOT NULL",
     "CREATE INDEX waypost_calls_awaiting ON waypost_calls (run) WHERE state = 'awaiting_approval'",
+    "CREATE INDEX waypost_calls_open ON waypost_calls (run, state) "
+    "WHERE state IN ('sending', 'awaiting_approval', 'approved', 'waiting', 'running', 'retrying')",
+    "CREATE INDEX waypost_calls_checkpoints ON waypost_calls (run, number) WHERE kind = 'checkpoint'",
+    "CREATE INDEX waypost_calls_by_blob ON waypost_calls (blob_digest) WHERE blob_digest IS NOT NULL",
     "CREATE INDEX waypost_calls_children ON waypost_calls (run) WHERE kind = 'child'",
+    "CREATE TABLE waypost_blobs (digest TEXT NOT NULL PRIMARY KEY, size BIGINT NOT NULL, location TEXT, value BLOB)",
+    "CREATE TABLE waypost_litter (location TEXT NOT NULL PRIMARY KEY, since DOUBLE PRECISION NOT NULL)",
     """CREATE TABLE waypost_messages (
         run TEXT NOT NULL,
         number INTEGER NOT NULL,

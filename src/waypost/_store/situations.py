@@ -7,7 +7,7 @@ from waypost._errors import UnknownRun, UsageError
 from waypost._journal.explanation import Situation, child_run
 from waypost._journal.records import Call, Run
 from waypost._journal.states import UNSETTLED, Kind, Reason, Status
-from waypost._store import calls, messages, runs, urls
+from waypost._store import calls, checkpoints, messages, runs, urls
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -36,11 +36,12 @@ def require(tx: Transaction, store: Store, run_id: str) -> Run:
     return run
 
 
-def load(tx: Transaction, store: Store, run_id: str) -> Situation:
+def load(tx: Transaction, store: Store, run_id: str, *, whole: bool = False) -> Situation:
+    """Unless it is `whole`, it lacks the calls that lie behind a checkpoint, on which no verdict depends."""
     root, child = find(tx, store, run_id)
     file, _, workflow = root.location.rpartition(":")
     root = replace(root, location=f"{urls.nearby(Path(file))}:{workflow}")
-    recorded = calls.load(tx, root.id, large_results=False)
+    recorded = calls.load(tx, root.id, large_results=False, without=() if whole else checkpoints.folded(tx, root.id))
     return Situation(
         run=child_run(root, child) if child else root,
         root_id=root.id,

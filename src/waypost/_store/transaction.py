@@ -1,6 +1,6 @@
 """What a unit of work sees of the database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -10,6 +10,7 @@ T = TypeVar("T")
 class Rows(Protocol):
     @property
     def rowcount(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
     def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
 

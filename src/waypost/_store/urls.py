@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from waypost._errors import UsageError
+from waypost._values.secrets import mask_urls
 
 StoreURL: TypeAlias = str | os.PathLike[str]
 
@@ -35,6 +36,17 @@ def nearby(path: Path) -> str:
     except (ValueError, OSError):
         return str(path)
     return f"./{text}" if text.startswith(("-", "~", "memory:")) else text
+
+
+def directory(url: StoreURL) -> str:
+    """The place for large values, in a form that means the same to every process."""
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else ""
+    if not text.strip() or not text.isprintable():
+        raise UsageError(f"blobs= is a directory or an fsspec URL, not {url!r:.60}.")
+    if mask_urls(text) != text:
+        raise UsageError("blobs= is stored with each value, so give its password through fsspec's configuration.")
+    text = text.removeprefix("file://")
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 def parse(url: StoreURL | None) -> Address:

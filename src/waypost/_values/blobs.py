@@ -19,7 +19,7 @@ _DEFLATE_FROM_BYTES = 4096
 
 _to_text = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
 _quote = json.encoder.encode_basestring
-_from_text = json.JSONDecoder().decode
+_from_text = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 
 
 def serialise(tree: Tree) -> bytes:
@@ -29,8 +29,8 @@ def serialise(tree: Tree) -> bytes:
     return _to_text(tree).encode("utf-8", "surrogatepass")
 
 
-def wrap(text: bytes) -> bytes:
-    if len(text) >= _DEFLATE_FROM_BYTES and not text.startswith(SUPPLIED[3:]):
+def wrap(text: bytes, deflate_from_bytes: int = _DEFLATE_FROM_BYTES) -> bytes:
+    if len(text) >= deflate_from_bytes and not text.startswith(SUPPLIED[3:]):
         deflated = zlib.compress(text, 1)
         if len(deflated) < len(text):
             return _DEFLATED + deflated
@@ -47,16 +47,31 @@ def pack_compared(arguments: dict[str, list[str]]) -> bytes:
     return wrap(f"{{{','.join(parts)}}}".encode("utf-8", "surrogatepass"))
 
 
-def unpack(blob: bytes) -> Tree:
+def unwrap(blob: bytes) -> bytes:
     header, text = blob[:3], blob[3:]
+    if header == _PLAIN:
+        return text
+    if header != _DEFLATED:
+        raise Undecodable(f"the stored bytes are in an unknown format, {header!r}")
+    inflater = zlib.decompressobj()
     try:
-        if header == _DEFLATED:
-            inflater = zlib.decompressobj()
-            text = inflater.decompress(text, 2 * MAX_BYTES)
-            if not inflater.eof:
-                raise Undecodable("the stored bytes are cut short")
-        elif header != _PLAIN:
-            raise Undecodable(f"the stored bytes are in an unknown format, {header!r}")
-        return _from_text(text.decode("utf-8", "surrogatepass"))
-    except (ValueError, zlib.error, RecursionError) as error:
+        text = inflater.decompress(text, 2 * MAX_BYTES)
+    except zlib.error as error:
         raise Undecodable(f"the stored bytes are damaged ({error})") from None
+    if not inflater.eof:
+        raise Undecodable("the stored bytes are cut short")
+    return text
+
+
+def parse(text: bytes) -> Tree:
+    try:
+        tree, end = _from_text(decoded := text.decode("utf-8", "surrogatepass"), 0)
+    except (ValueError, StopIteration, RecursionError) as error:
+        raise Undecodable(f"the stored bytes are damaged ({error})") from None
+    if end < len(decoded):
+        raise Undecodable("the stored bytes are damaged (they go on after the value)")
+    return tree
+
+
+def unpack(blob: bytes) -> Tree:
+    return parse(blob[3:] if blob[:3] == _PLAIN else unwrap(blob))

@@ -15,6 +15,9 @@ from waypost._values.decoding import from_tree
 from waypost._values.encoding import TOO_LARGE, Purpose, to_tree
 
 _MOST_DIFFERENCES = 10
+_CONTAINERS = (dict, list)
+_DIGEST = Purpose.DIGEST
+_new_digest = blake2b(digest_size=16).copy
 
 
 class Fingerprint(NamedTuple):
@@ -48,11 +51,22 @@ class Codec:
                 self._read_back(trees[name], name)
         return self._pack(trees, " with ".join(trees))
 
-    def _pack(self, tree: Tree, root: str) -> bytes:
+    def tree_of(self, value: Any, root: str) -> tuple[Tree, Any]:
+        """`store` for a value that is saved as patches."""
+        tree = to_tree(value, self.catalog, root)
+        return tree, self._read_back(tree, root)
+
+    def value_of(self, tree: Tree) -> Any:
+        return from_tree(tree, self.catalog)
+
+    def serialise(self, tree: Tree, root: str) -> bytes:
         text = blobs.serialise(tree)
         if len(text) > blobs.MAX_BYTES:
             raise Unstorable(f"{root} {TOO_LARGE}")
-        return blobs.wrap(text)
+        return text
+
+    def _pack(self, tree: Tree, root: str) -> bytes:
+        return blobs.wrap(self.serialise(tree, root))
 
     def _read_back(self, tree: Tree, root: str) -> Any:
         try:
@@ -62,7 +76,8 @@ class Codec:
 
     def load(self, blob: bytes, annotation: Any = Any) -> Any:
         """The stored value. `annotation` gives the type of one that a person supplied as JSON."""
-        return self._value(blobs.unpack(blob), annotation)
+        tree = blobs.unpack(blob)
+        return self._value(tree, annotation) if isinstance(tree, _CONTAINERS) else tree
 
     def _value(self, tree: Tree, annotation: Any) -> Any:
         if _tag(tree) != "json":
@@ -101,15 +116,23 @@ class Codec:
     def describe(self, error: BaseException) -> str:
         return self.scrubber.text(failures.describe(error))[:500]
 
+    def digest(self, arguments: Mapping[str, Any]) -> str:
+        """That of `fingerprint`, without the work of the previews."""
+        whole = _new_digest()
+        for name in sorted(arguments) if len(arguments) > 1 else arguments:
+            part = _new_digest()
+            part.update(blobs.serialise(to_tree(arguments[name], self.catalog, name, _DIGEST)))
+            whole.update(b"%a%b" % (name, part.digest()))
+        return whole.hexdigest()
+
     def fingerprint(self, arguments: Mapping[str, Any]) -> Fingerprint:
-        whole = blake2b(digest_size=16)
-        parts = {}
+        whole, parts = _new_digest(), {}
         for name in sorted(arguments):
-            tree = to_tree(arguments[name], self.catalog, name, Purpose.DIGEST)
-            digest = blake2b(blobs.serialise(tree), digest_size=16)
-            whole.update(b"%a%b" % (name, digest.digest()))
-            parts[name] = [digest.hexdigest()[:8], display.preview(tree, scrub=self.scrubber.text)]
-        return Fingerprint(whole.hexdigest(), {name: parts[name] for name in arguments})
+            tree, part = to_tree(arguments[name], self.catalog, name, _DIGEST), _new_digest()
+            part.update(blobs.serialise(tree))
+            whole.update(b"%a%b" % (name, part.digest()))
+            parts[name] = [part.hexdigest()[:8], display.preview(tree, scrub=self.scrubber.text)]
+        return Fingerprint(whole.hexdigest(), {name: parts[name] for name in arguments} if len(parts) > 1 else parts)
 
     def differences(self, old: Any, new: Any) -> list[str]:
         trees = [to_tree(value, self.catalog, "result", Purpose.COMPARISON) for value in (old, new)]

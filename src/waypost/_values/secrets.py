@@ -11,6 +11,7 @@ MASK = "***"
 
 _SHORTEST = 6  # masking anything shorter would blank out ordinary words
 _REMEMBERED = 64
+_ORDINARY = frozenset({int, float, bool, list, dict})
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)(?!\*\*\*@)[^\s/]{1,1024}(?=@)")
 _WHOLE_URL = re.compile(r"[A-Za-z][\w+.:-]{0,40}://[^\s/:@]*:(?!\*\*\*@)[^\s/]+@\S*")
 
@@ -45,7 +46,8 @@ def is_url_with_password(text: str) -> bool:
 
 
 def is_secret(value: Any) -> bool:
-    return is_url_with_password(value) if type(value) is str else is_secret_type(type(value))
+    kind = type(value)
+    return is_url_with_password(value) if kind is str else kind not in _ORDINARY and is_secret_type(kind)
 
 
 def masked(value: Any) -> str:

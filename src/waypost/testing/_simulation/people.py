@@ -35,8 +35,10 @@ class Person:
     def _meddle(self, found: dict[str, Any]) -> None:
         run, roll = found["run"], self._chance.random()
         if roll < 0.08 and found["calls"]:
-            before, undo = self._chance.choice(found["calls"])["call"], self._chance.random() < 0.5
-            self._client.rewind(run, before, undo=undo, by="person")
+            call, undo = self._chance.choice(found["calls"]), self._chance.random() < 0.5
+            self._client.rewind(
+                run, undo=undo, by="person", **{"checkpoint" if "pass" in call else "before": call["call"]}
+            )
             self._note_rewind(run)
         elif roll < 0.09:
             self._client.cancel(run, by="person")
@@ -54,7 +56,8 @@ class Person:
             del self._world.approvals[approval]
 
     def _get_past_divergence(self, found: dict[str, Any]) -> None:
-        if found["run"] not in self.rewound:
+        branches = self._client.history(found["run"]).to_json()["branches"]
+        if found["run"] not in self.rewound and not any(branch["action"] == "setback" for branch in branches):
             self._world.faults.append(f"{found['run']} diverged by itself: {found['why']}")
         self._world.counts["divergences"] += 1
         self._client.cancel(found["run"], by="person")

@@ -10,6 +10,7 @@ from waypost._errors import Conflict, Denied, Rejected, Stale
 from waypost._runtime import context
 from waypost._runtime.attempts import attempts
 from waypost._runtime.delivery import Happened
+from waypost._runtime.loops import Done, loop
 from waypost._runtime.sagas import saga
 from waypost._runtime.waits import receive, sleep
 from waypost.testing._simulation.machine import PATIENCE_SECONDS, Process
@@ -35,12 +36,13 @@ class Failure(Exception):
 
 def generate(chance: random.Random, depth: int = 3, *, in_saga: bool = False) -> Node:
     leaves = {"effect": 8, "step": 2, "sleep": 1, "receive": 1, "fail": 2 * in_saga}
-    groups = {"sequence": 3, "gather": 2, "task_group": 2, "child": 2, "saga": 3, "attempts": 1}
+    groups = {"sequence": 3, "gather": 2, "task_group": 2, "child": 2, "saga": 3, "attempts": 1, "loop": 3}
     kinds = groups if depth == 3 else leaves | groups if depth else leaves
     [kind] = chance.choices(list(kinds), list(kinds.values()))
     if kind in groups:
         inner = in_saga or kind in ("saga", "attempts")
-        return Node(kind, [generate(chance, depth - 1, in_saga=inner) for _ in range(chance.randint(2, 3))])
+        parts = [generate(chance, depth - 1, in_saga=inner) for _ in range(chance.randint(2, 3))]
+        return Node(kind, parts, {"check_every": chance.choice([0, 0, 1, 2])} if kind == "loop" else {})
     if kind == "sleep":
         return Node(kind, traits={"seconds": chance.choice([0.1, 100])})
     if kind != "effect":
@@ -62,6 +64,7 @@ class Agent:
         self.app._home.environment, self.app._home._engine = process, process.engine
         self._think = self.app.step(name="think", retries=20)(self._thinking)
         self._stock = self.app.step(name="stock")(self._reading_stock)
+        self._feel = self.app.step(name="feel")(self._feeling)
         self._child = self.app.workflow(name="child")(self._playing_child)
         self.main = self.app.workflow(name="main")(self._playing_main)
         for node in [node for program in programs.values() for node in _walk(program) if node.kind == "effect"]:
@@ -143,6 +146,8 @@ class Agent:
                 return [await receive("news")]
             case "child":
                 return await self._child(run, place)
+            case "loop":
+                return await self._looping(run, node, place)
             case "saga" | "attempts":
                 return await self._recovering(run, node, place)
             case _:
@@ -160,6 +165,28 @@ class Agent:
         else:
             results = [await self._play(run, *part) for part in parts]
         return [item for result in results for item in result]
+
+    async def _looping(self, run: str, node: Node, place: str) -> list[str]:
+        """One pass for each part."""
+
+        async def turn(state: dict[str, Any]) -> dict[str, Any] | Done[list[str]]:
+            if (index := state["passes"]) == len(node.parts):
+                return Done(state["items"])
+            items = await self._play(run, node.parts[index], f"{place}.{index}")
+            return state | {"passes": index + 1, "items": state["items"] + items}
+
+        async def healthy(state: dict[str, Any]) -> bool:
+            return await self._feel(place)
+
+        every = node.traits["check_every"]
+        checks: dict[str, Any] = {"healthy": healthy, "check_every": every, "setbacks": 100} if every else {}
+        return await loop(turn, {"place": place, "passes": 0, "items": []}, **checks)
+
+    async def _feeling(self, place: str) -> bool:
+        if healthy := self._world.reliable or self._process.machine.chance.random() < 0.7:
+            return healthy
+        self._world.counts["setbacks"] += 1
+        return False
 
     async def _recovering(self, run: str, node: Node, place: str) -> list[str]:
         try:

@@ -1,0 +1,249 @@
+"""`waypost.loop`: each pass is a scope that ends in a checkpoint, and a replay skips to the latest."""
+
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
+
+from waypost._errors import Unhealthy, Unstorable, UsageError
+from waypost._journal import checkpoints, rewinding
+from waypost._journal.checkpoints import Checkpoint
+from waypost._journal.records import Call, Event
+from waypost._journal.states import Kind, State, Status
+from waypost._policy.retries import whole_number
+from waypost._runtime import claims, context, parking, scopes
+from waypost._runtime.chains import Chain
+from waypost._runtime.context import Branch
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.outcomes import Outcome
+from waypost._runtime.signatures import is_async
+from waypost._store import calls, history
+from waypost._store.transaction import Transaction
+from waypost._values import blobs
+from waypost._values.blobs import Tree
+
+S = TypeVar("S")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+_MOST_TAGS = 32
+_MAX_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class Done(Generic[R_co]):
+    """What a loop's turn returns to end the loop with `result`."""
+
+    result: R_co = None  # type: ignore[assignment]
+
+
+class _Given(TypedDict, total=False):
+    name: str
+    tags: Callable[[Any], str | Iterable[str] | None]
+    healthy: Callable[[Any], Any]
+    check_every: int
+    setbacks: int
+
+
+@dataclass
+class _Options:
+    turn: Callable[[Any], Any]
+    name: str = ""
+    tags: Callable[[Any], Any] | None = None
+    healthy: Callable[[Any], Any] | None = None
+    check_every: int = 1
+    setbacks: int = 3
+
+    @classmethod
+    def checked(cls, driver: Driver, turn: Callable[[Any], Any], given: _Given) -> "_Options":
+        if unknown := given.keys() - _Given.__annotations__.keys():
+            raise UsageError(f"waypost.loop has no option {min(unknown)}=; it has {', '.join(_Given.__annotations__)}.")
+        options = cls(turn, **given)
+        for role, function in {"The turn": turn, "tags=": options.tags, "healthy=": options.healthy}.items():
+            if not callable(function) and (function is not None or function is turn):
+                raise UsageError(f"{role} of waypost.loop is a function of the state, not {function!r:.60}.")
+            if function and is_async(function) and driver is BLOCKING:
+                raise UsageError(f"{role} is `async def`, so it needs `await waypost.loop` and not loop_sync.")
+        if options.healthy is None and given.keys() & {"check_every", "setbacks"}:
+            raise UsageError("check_every= and setbacks= of waypost.loop need healthy=.")
+        whole_number(options.check_every, "check_every=", least=1)
+        whole_number(options.setbacks, "setbacks=", least=0)
+        own_name = getattr(getattr(turn, "func", turn), "__name__", "").replace("<lambda>", "")
+        options.name = given.get("name", own_name or "loop")
+        if not _is_label(options.name):
+            raise UsageError(f"name= is a string of 1 to {_MAX_CHARACTERS} characters, not {options.name!r:.60}.")
+        return options
+
+
+def _is_label(text: object) -> bool:
+    return isinstance(text, str) and 0 < len(text) <= _MAX_CHARACTERS
+
+
+async def _loop(driver: Driver, turn: Callable[[Any], Any], state: Any, given: _Given) -> Outcome:
+    branch = context.in_workflow("waypost.loop")
+    execution, codec = branch.execution, branch.execution.workflow.home.codec
+    options = _Options.checked(driver, turn, given)
+    codec.catalog.watch(getattr(turn, "func", turn))
+    codec.catalog.admit(type(state))
+    try:
+        tree, state = codec.tree_of(state, "state")
+    except Unstorable as error:
+        raise Unstorable(f"The first state of the loop {options.name} cannot be stored: {error}") from None
+    fingerprint = codec.fingerprint({"state": state})
+    request = branch.request(Kind.LOOP, options.name, fingerprint.digest)
+    call = await claims.admit(driver, branch, request, fingerprint)
+    if call and call.state is State.DONE:
+        await scopes.skip(driver, branch, call.inner_scope, call.position)
+        return await claims.replayed(driver, branch, codec, call)
+    if call is None:
+        call = request.call(execution.lease.next_number(), State.RUNNING, execution.environment.now())
+        call.compared = blobs.pack(fingerprint.arguments)
+        await execution.save(driver, call, f"the start of {options.name}", new=True)
+    outcome = await _Loop(driver, branch, call, options, tree).play(state)
+
+    def store(result: Any, number: int) -> tuple[bytes, Any]:
+        try:
+            return codec.store(result, "result")
+        except Unstorable as error:
+            raise Unstorable(f"The result of {options.name} (call {number}) cannot be stored: {error}") from None
+
+    return await scopes.conclude(driver, branch, call, outcome, codec, store)
+
+
+class _Loop:
+    def __init__(self, driver: Driver, branch: Branch, call: Call, options: _Options, first_state: Tree) -> None:
+        self._driver = driver
+        self._branch = branch
+        self._execution = branch.execution
+        self._call = call
+        self._options = options
+        self._chain = Chain(driver, branch.execution, call, first_state)
+
+    async def play(self, state: Any) -> Outcome:
+        driver, execution, chain = self._driver, self._execution, self._chain
+        state = await self._resume(state)
+        while True:
+            scope = checkpoints.scope_of_pass(self._call, chain.passes + 1)
+            here = self._branch._replace(trunk=context.lane(), scope=scope, after=self._call.number)
+            with context.Entering(here):
+                outcome = await driver.invoke(functools.partial(self._options.turn, state))
+                execution.check()
+                if outcome.error or isinstance(outcome.value, Done):
+                    return outcome if outcome.error else Outcome(outcome.value.result)
+                try:
+                    state = await self._end_pass(here, state, outcome.value)
+                except Exception as error:
+                    return Outcome(error=error)
+
+    async def _resume(self, first_state: Any) -> Any:
+        execution, inner = self._execution, self._call.inner_scope
+        with execution.lock:
+            own = [call for call in execution.replay.inside(inner) if call.scope == inner]
+        if not own:
+            return first_state
+        latest = max(own, key=lambda call: (checkpoints.pass_of(call, inner), call.number))
+        state, passes = await self._chain.restore(latest), self._chain.passes
+        await scopes.skip(
+            self._driver, self._branch, inner, latest.position, lambda call: checkpoints.pass_of(call, inner) <= passes
+        )
+        await claims.keep_order(self._driver, execution, latest, replayed=True)
+        return state
+
+    async def _end_pass(self, here: Branch, old: Any, new: Any) -> Any:
+        """Returns the new state as a later process would restore it."""
+        driver, execution, options = self._driver, self._execution, self._options
+        codec, number = execution.workflow.home.codec, self._chain.passes + 1
+        if new is None and old is not None:  # a forgotten `return` would else go round for ever
+            raise UsageError(f"{options.name} returned None; a turn returns the next state or waypost.Done(result).")
+        try:
+            tree, state = codec.tree_of(new, "state")
+        except Unstorable as error:
+            raise Unstorable(f"The state after pass {number} of {options.name} cannot be stored: {error}") from None
+        due = options.healthy is None or number % options.check_every == 0
+        if due and options.healthy and (complaint := await self._complaint(options.healthy, codec.value_of(tree))):
+            await self._set_back(f"pass {number} of {options.name} is unhealthy: {complaint}")
+        tags = await self._tags(options.tags, codec.value_of(tree)) if options.tags else []
+        await scopes.account(driver, execution, here.scope, f"ended pass {number} of {options.name}")
+        await driver.give_way()
+        here.check_open()
+        await execution.heed(driver)
+        await claims.keep_to_budget(driver, execution, new_call=True)
+        if execution.environment.rehearsing:
+            await parking.end_of_record(driver, execution, f"the end of pass {number} of {options.name}")
+        await self._chain.extend(tree, tags, checked=due)
+        with execution.lock:
+            execution.replay.forget(here.scope)
+        execution.check()
+        return state
+
+    async def _complaint(self, healthy: Callable[[Any], Any], state: Any) -> str | None:
+        verdict = (await self._driver.invoke(functools.partial(healthy, state))).unwrap()
+        if isinstance(verdict, str):
+            return self._execution.workflow.home.codec.scrubber.text(verdict)[:1000]
+        if isinstance(verdict, list | tuple | dict | set):
+            raise UsageError(f"healthy= returned a {type(verdict).__name__}, which is neither yes nor no.")
+        return None if verdict is None or verdict else "its state did not pass the check"
+
+    async def _tags(self, tags: Callable[[Any], Any], state: Any) -> list[str]:
+        found = (await self._driver.invoke(functools.partial(tags, state))).unwrap() or []
+        found = sorted(found, key=str) if isinstance(found, list | tuple | set) else [found]
+        if len(found) > _MOST_TAGS or not all(map(_is_label, found)):
+            raise UsageError(
+                f"tags= returns a string of 1 to {_MAX_CHARACTERS} characters, a list of at most {_MOST_TAGS}, "
+                f"or None; got {found!r:.80}."
+            )
+        return [self._execution.workflow.home.codec.scrubber.text(tag) for tag in found]
+
+    async def _set_back(self, why: str) -> None:
+        """Goes back to the last healthy checkpoint, or raises Unhealthy. That verdict is recorded, as a step's is."""
+        driver, execution, branch = self._driver, self._execution, context.in_workflow("waypost.loop")
+        codec, request = execution.workflow.home.codec, branch.request(Kind.STEP, f"{self._options.name}.healthy")
+        if call := await claims.admit(driver, branch, request, claims.NO_ARGUMENTS):
+            (await claims.replayed(driver, branch, codec, call)).unwrap()
+        if execution.environment.rehearsing:
+            await parking.end_of_record(driver, execution, f"the health check of {self._options.name}")
+        setbacks = 0
+        for event in execution.read(lambda tx: history.load(tx, execution.run_id)):
+            anew = event.action == "retry" or (event.action == "rewind" and event.by != history.AUTOMATIC)
+            setbacks = 0 if anew else setbacks + ((event.action, event.before) == ("setback", self._chain.healthy + 1))
+        if setbacks < self._options.setbacks:
+            await execution.land(driver)
+            await execution.end(driver, functools.partial(self._go_back, why), Status.QUEUED)
+        call = request.call(execution.lease.next_number(), State.FAILED, execution.environment.now())
+        call.outcome = codec.store_error(Unhealthy(f"After {setbacks} setbacks, {why}"))
+        call.position = execution.lease.next_position()
+        await execution.save(driver, call, f"the health of {self._options.name}", new=True)
+        claims.hand_over(branch, call, await claims.read(driver, execution, codec, call)).unwrap()
+
+    def _go_back(self, why: str, tx: Transaction) -> None:
+        run_id, inner = self._execution.run_id, self._call.inner_scope
+        inside = calls.inside(tx, run_id, self._call)
+        healthy = next((call for call in inside if call.number == self._chain.healthy), None)
+        passes = Checkpoint.of(healthy).passes if healthy else 0
+        plan = rewinding.to_checkpoint(inside, self._chain.healthy, inner, passes)
+        # What a person sent is no part of what went wrong, so the same `receive` gets it again.
+        kept = {call.number for call in plan.messages}
+        plan = replace(
+            plan,
+            set_aside=[call for call in plan.set_aside if call.number not in kept],
+            standing=[call for call in plan.standing if not call.ledger.adrift],  # --allow-new still holds for those
+        )
+        event = Event("setback", history.AUTOMATIC, tx.now, why)
+        history.rewind(tx, run_id, plan, event, undo=False, allow_new=False, scope=inner)
+
+
+async def loop(turn: Callable[[S], Awaitable[S | Done[R]] | S | Done[R]], state: S, **options: Unpack[_Given]) -> R:
+    """Calls `turn(state)` with each state that it returns, until it returns `Done(result)`.
+
+    Each state is saved in a checkpoint, and a resumed run starts from the latest. `tags(state)` labels it. If
+    `healthy(state)`, asked every `check_every` passes, returns False or a complaint, the loop goes back to the last
+    healthy checkpoint, `setbacks` times in a row at most, and then raises Unhealthy.
+    """
+    result: R = (await _loop(ASYNC, turn, state, options)).unwrap()
+    return result
+
+
+def loop_sync(turn: Callable[[S], S | Done[R]], state: S, **options: Unpack[_Given]) -> R:
+    """`loop` for a plain `def`."""
+    result: R = BLOCKING.run(_loop(BLOCKING, turn, state, options)).unwrap()
+    return result

@@ -1,0 +1,124 @@
+"""Large results of steps and checkpoints, kept out of line under a digest of their content.
+
+A call's outcome is then a reference. The value is in `waypost_blobs`, or in a file that its row names.
+"""
+
+import os
+from hashlib import blake2b
+from typing import Any
+
+from waypost._errors import StoreError, missing_extra
+from waypost._store.transaction import Transaction
+from waypost._values.secrets import mask_urls
+
+FROM_BYTES = 32 * 1024
+
+_REFERENCE = b"b1:"
+
+
+def reference_to(value: bytes) -> bytes:
+    return _REFERENCE + blake2b(value, digest_size=20).hexdigest().encode()
+
+
+def matches(reference: bytes, value: object) -> bool:
+    return isinstance(value, bytes) and reference_to(value) == reference
+
+
+def digest_in(outcome: bytes | None) -> str | None:
+    """None for an outcome that is no reference."""
+    return outcome[len(_REFERENCE) :].decode() if outcome and outcome.startswith(_REFERENCE) else None
+
+
+def get(tx: Transaction, reference: bytes) -> tuple[bytes | None, str | None]:
+    """The value or its location. Neither if it is gone."""
+    row = tx.execute("SELECT value, location FROM waypost_blobs WHERE digest = ?", (digest_in(reference),)).fetchone()
+    return (row[0], row[1]) if row else (None, None)
+
+
+def is_filed(tx: Transaction, reference: bytes) -> bool:
+    sql = "SELECT 1 FROM waypost_blobs WHERE digest = ? AND location IS NOT NULL"
+    return tx.execute(sql, (digest_in(reference),)).fetchone() is not None
+
+
+def put(tx: Transaction, reference: bytes, value: bytes, location: str | None) -> None:
+    """Keeps the value, or the `location` of a file that has it. Writing the row holds off a prune, and mends it."""
+    digest = digest_in(reference)
+    if location and not tx.execute("DELETE FROM waypost_litter WHERE location = ?", (location,)).rowcount:
+        location = None  # it was so long on its way that a prune has taken it for litter
+    _, earlier = get(tx, reference)
+    if earlier and location:
+        add_litter(tx, earlier, tx.now)
+    elif earlier and tx.execute("UPDATE waypost_blobs SET size = size WHERE digest = ?", (digest,)).rowcount:
+        return
+    tx.execute(
+        "INSERT INTO waypost_blobs VALUES (?, ?, ?, ?) ON CONFLICT (digest) "
+        "DO UPDATE SET location = excluded.location, value = excluded.value",
+        (digest, len(value), location, None if location else value),
+    )
+
+
+def add_litter(tx: Transaction, location: str, since: float) -> None:
+    """Notes a file that no row names, so that a prune removes it. One that is being written is litter until `put`."""
+    tx.execute("INSERT INTO waypost_litter VALUES (?, ?) ON CONFLICT DO NOTHING", (location, since))
+
+
+def file_system(location: str) -> tuple[Any, str]:
+    try:
+        import fsspec  # type: ignore[import-untyped]
+    except ImportError:
+        raise missing_extra("Keeping large values in files", "blobs") from None
+    try:
+        system, path = fsspec.core.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        raise _unreachable(location, error) from None
+    return system, path
+
+
+def write_file(location: str, value: bytes) -> None:
+    system, path = file_system(location)
+    try:
+        if getattr(system, "local_file", False):
+            _write_durably(path, value)
+        else:
+            system.pipe_file(path, value)
+    except Exception as error:
+        raise _unreachable(location, error) from None
+
+
+def _write_durably(path: str, value: bytes) -> None:
+    directory = os.path.dirname(path)
+    os.makedirs(directory, exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(value)
+        file.flush()
+        os.fsync(file.fileno())
+    if os.name == "posix":
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def read_file(location: str) -> bytes | None:
+    system, path = file_system(location)
+    try:
+        return bytes(system.cat_file(path))
+    except FileNotFoundError:
+        return None
+    except Exception as error:
+        raise _unreachable(location, error) from None
+
+
+def remove_file(location: str) -> None:
+    system, path = file_system(location)
+    try:
+        system.rm_file(path)
+    except FileNotFoundError:
+        pass
+    except Exception as error:
+        raise _unreachable(location, error) from None
+
+
+def _unreachable(location: str, error: Exception) -> StoreError:
+    return StoreError(mask_urls(f"The place for large values cannot be reached at {location}: {error}"))
