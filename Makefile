@@ -8,13 +8,17 @@ SERVERS := .venv/servers
 installed = (for place in $(SERVERS)/bin /usr/lib/postgresql/*/bin /usr/sbin; do PATH="$$place:$$PATH"; done; \
 	command -v $(1) > /dev/null)
 
-.PHONY: demo test lint bench pins servers pgbouncer
+.PHONY: demo test test-postgres lint bench pins servers pgbouncer
 
 demo: $(VENV)/product
 	@$(BIN)/waypost demo
 
 test: $(VENV)/tools servers
 	$(BIN)/pytest -n 3 $(TESTS)
+
+# The engine's behaviour tests again, on the other store.
+test-postgres: $(VENV)/tools servers
+	$(BIN)/pytest -n 3 --postgres tests/runtime tests/steering tests/values/test_in_runs.py
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -1,14 +1,20 @@
 import compileall
 import os
 import py_compile
+import secrets
 
 import pytest
 from hypothesis import settings
 
+from support import servers
 from support.project import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="Give every project a store on PostgreSQL.")
 
 
 def pytest_sessionstart():
@@ -23,7 +29,31 @@ def scratch_directory(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
 
 
-def _project(colour):
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share, and so must not stop."""
+    servers.need("postgres")
+    with servers.Postgres(settings={"max_connections": 300}) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """That of a store which does not exist yet."""
+    return f"{postgres.url()}?schema=test_{secrets.token_hex(6)}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either_store(request, monkeypatch):
+    """Runs the test once on each store, through $WAYPOST_STORE."""
+    url = request.getfixturevalue("postgres_url") if request.param == "postgres" else ".waypost/state.db"
+    monkeypatch.setenv("WAYPOST_STORE", url)
+    return url
+
+
+def _project(request, colour):
+    if request.config.getoption("--postgres") and "either_store" not in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("WAYPOST_STORE", request.getfixturevalue("postgres_url"))
     project = Project(colour)
     yield project
     project.close()
@@ -32,14 +62,14 @@ def _project(colour):
 @pytest.fixture(params=["def", "async def"])
 def project(request):
     """Runs the test once in each colour."""
-    yield from _project(request.param)
+    yield from _project(request, request.param)
 
 
 @pytest.fixture
-def async_project():
-    yield from _project("async def")
+def async_project(request):
+    yield from _project(request, "async def")
 
 
 @pytest.fixture
-def sync_project():
-    yield from _project("def")
+def sync_project(request):
+    yield from _project(request, "def")

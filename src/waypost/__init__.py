@@ -25,6 +25,7 @@ from waypost._errors import (
 from waypost._policy.breakers import Breaker
 from waypost._policy.budgets import Budget
 from waypost._policy.classes import ErrorClass
+from waypost._policy.retention import Retention
 from waypost._policy.retries import Retry
 from waypost._protocols import Effect, Step, Workflow
 from waypost._runtime.attempts import Attempt, attempts
@@ -40,8 +41,11 @@ from waypost._runtime.tries import Try, current_try, spend
 from waypost._runtime.waits import receive, receive_sync, sleep, sleep_sync
 from waypost._steering.doctoring import Symptom
 from waypost._steering.listing import RunSummary
+from waypost._steering.pruning import Pruned
 from waypost._steering.rewinds import History, Rewind
+from waypost._steering.staffing import Workforce
 from waypost._values.secrets import Secret
+from waypost._worker import Worker
 
 __all__ = [
     "App",
@@ -60,7 +64,9 @@ __all__ = [
     "Happened",
     "History",
     "InvalidOutput",
+    "Pruned",
     "Rejected",
+    "Retention",
     "Retry",
     "Rewind",
     "RunBlocked",
@@ -82,7 +88,9 @@ __all__ = [
     "Unstorable",
     "UsageError",
     "WaypostError",
+    "Worker",
     "Workflow",
+    "Workforce",
     "attempts",
     "bundle",
     "current_try",

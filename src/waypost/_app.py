@@ -2,25 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Coroutine, Mapping
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
 
 from waypost import _handles
 from waypost._errors import UsageError
 from waypost._home import Home
 from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import Duration, seconds
+from waypost._policy.retention import Retention
+from waypost._policy.retries import whole_number
 from waypost._protocols import (
     Effect,
     EffectOptions,
     Step,
     StepDecorator,
     StepOptions,
+    TransactionOptions,
     Workflow,
     WorkflowDecorator,
     WorkflowOptions,
 )
-from waypost._runtime.definitions import WorkflowDefinition
-from waypost._runtime.effect_definitions import EffectDefinition
+from waypost._runtime.definitions import WorkflowDefinition, check_queue
+from waypost._runtime.effect_definitions import EffectDefinition, TransactionDefinition
 from waypost._runtime.step_definitions import StepDefinition
 from waypost._store import urls
 from waypost._values.catalog import Custom, is_model, is_named_tuple
@@ -39,7 +42,8 @@ class App:
     another takes its runs; without it, `$WAYPOST_LEASE` is used, and else 15 seconds. `patience` is how long a replay
     may stand still, with recorded calls unclaimed, before its run is blocked as diverged. `classify` gives the class of
     a step's error, or None to leave that to Waypost. `blobs` is a directory or fsspec URL for large values; without
-    it, `$WAYPOST_BLOBS` is used, and else they stay in the store.
+    it, `$WAYPOST_BLOBS` is used, and else they stay in the store. `queues` gives for each the most runs that
+    workers drive at one time, or None. Workers prune by `retention`, unless it is None.
     """
 
     def __init__(
@@ -52,6 +56,8 @@ class App:
         lease: Duration | None = None,
         patience: Duration = 3,
         classify: Callable[[Exception], ErrorClass | str | None] | None = None,
+        queues: Mapping[str, int | None] | None = None,
+        retention: Retention | None = Retention(),
     ) -> None:
         if not isinstance(name, str) or not 0 < len(name) <= 256:
             raise UsageError(f"The name of an app is a string of 1 to 256 characters, not {name!r:.80}.")
@@ -59,11 +65,19 @@ class App:
             raise UsageError(f"bundle= is a mapping of names to values, not a {type(bundle).__name__} like this one.")
         if classify is not None and not callable(classify):
             raise UsageError(f"classify= is a function of the error, not {classify!r}.")
+        if queues is not None and not isinstance(queues, Mapping):
+            raise UsageError(f"queues= is a mapping of names to limits or None, not {queues!r:.60}.")
+        if retention is not None and not isinstance(retention, Retention):
+            raise UsageError(f"retention= is a waypost.Retention or None, not {retention!r:.60}.")
         address = None if store is None else urls.parse(store)
         lease_seconds = None if lease is None else seconds(lease, "lease=")
         self._home = Home(name, address, dict(bundle or {}), lease_seconds, seconds(patience, "patience="))
         self._home.app, self._home.classify = self, classify
         self._home.blobs = None if blobs is None else urls.directory(blobs)
+        self._home.retention = retention
+        for queue, limit in (queues or {}).items():
+            checked = None if limit is None else whole_number(limit, f"The limit of the queue {queue}", least=1)
+            self._home.queues[check_queue(queue)] = checked
         for value in self._home.bundle.values():
             self._home.codec.catalog.admit(type(value))
 
@@ -107,6 +121,25 @@ class App:
 
         def decorate(function: Any) -> Any:
             return _handles.effect(self._home.declare(EffectDefinition, function, options, EffectOptions))
+
+        return decorate if function is None else decorate(function)
+
+    @overload
+    def transaction(
+        self, function: Callable[Concatenate[Any, P], R], /, **options: Unpack[TransactionOptions]
+    ) -> Effect[P, R]: ...
+    @overload
+    def transaction(
+        self, /, **options: Unpack[TransactionOptions]
+    ) -> Callable[[Callable[Concatenate[Any, P], R]], Effect[P, R]]: ...
+    def transaction(self, function: Any = None, /, **options: Unpack[TransactionOptions]) -> Any:
+        """Declares an effect on the store's own database. Its writes commit with its record, so exactly once.
+
+        The function's first parameter gets the connection, and so does that of its undo. Callers leave it out.
+        """
+
+        def decorate(function: Any) -> Any:
+            return _handles.effect(self._home.declare(TransactionDefinition, function, options, TransactionOptions))
 
         return decorate if function is None else decorate(function)
 

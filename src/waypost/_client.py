@@ -3,7 +3,7 @@
 import getpass
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, BinaryIO, Self, TypeAlias
 
 from waypost import _deploying
 from waypost._app import App
@@ -12,11 +12,14 @@ from waypost._journal import documents, report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import MAX_ID_CHARACTERS, Decision, Event, check_id, check_topic
 from waypost._journal.states import Status
+from waypost._policy.retention import Retention
 from waypost._runtime.environment import Environment
 from waypost._runtime.rehearsal import Finding
-from waypost._steering import answering, doctoring, interrupting, listing, resolving, rewinds
+from waypost._steering import answering, doctoring, interrupting, listing, moving, pruning, resolving, rewinds, staffing
 from waypost._steering.listing import RunSummary
+from waypost._steering.pruning import Pruned
 from waypost._steering.rewinds import History, Rewind
+from waypost._steering.staffing import Workforce
 from waypost._store import situations, urls
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
@@ -25,6 +28,7 @@ from waypost._values.secrets import mask_urls
 
 _NOT_GIVEN: Any = object()
 _MAX_REASON_CHARACTERS = 10_000
+_Ids: TypeAlias = list[str]
 _Findings: TypeAlias = list[Finding]
 _Symptoms: TypeAlias = list[doctoring.Symptom]
 
@@ -215,8 +219,49 @@ class Client:
         return _deploying.upgrade(self._store, app._home, run_id, _who(run_id, by))
 
     def doctor(self) -> _Symptoms:
-        """Examines the file, every record's checksum, runs that nobody is moving, and the version of SQLite."""
+        """Examines the database and its settings, every record's checksum, and runs that nobody is moving."""
         return doctoring.examine(self._store)
+
+    def workers(self) -> Workforce:
+        """The live workers, and the unfinished runs that none of them can serve."""
+        return self._store.read(lambda tx: staffing.survey(tx, self._store))
+
+    def prune(self, retention: Retention, *, app: str | None = None, dry_run: bool = False) -> Pruned:
+        """Removes what `retention` does not keep, from the app with this name or from all."""
+        if not isinstance(retention, Retention):
+            raise UsageError(f"prune takes a waypost.Retention, not {retention!r:.60}.")
+        return pruning.prune(self._store, retention, app, dry_run=dry_run)
+
+    def hold(self, *, by: str | None = None, reason: str | None = None) -> _Ids:
+        """Pauses every unfinished run, for when the ledger may be behind the world. Returns their ids."""
+        who, why = _person(by), _reason(reason)
+        return self._store.write(lambda tx: interrupting.hold(tx, self._store, Event("hold", who, tx.now, why)))
+
+    def release(self, *, by: str | None = None, reason: str | None = None) -> _Ids:
+        """Resumes every run that is still held. Returns their ids."""
+        who, why = _person(by), _reason(reason)
+        return self._store.write(lambda tx: interrupting.release(tx, self._store, Event("release", who, tx.now, why)))
+
+    def backup(self, to: moving.File) -> None:
+        """Copies a SQLite store to a new file, as it is at one moment."""
+        moving.back_up(self._store, to)
+
+    def export(self, to: moving.File | BinaryIO) -> int:
+        """Writes the store as it is at one moment, as JSON Lines. Returns the number of runs."""
+        return moving.export(self._store, to)
+
+    @staticmethod
+    def import_(
+        source: moving.File | BinaryIO, store: urls.StoreURL | None = None, *, hold: bool = False, by: str | None = None
+    ) -> int:
+        """Fills a new or empty store from an export, whole or not at all. Returns the number of runs."""
+        address, who = urls.parse(store), _person(by)
+
+        def afterwards(tx: Transaction, opened: Store) -> None:
+            if hold:
+                interrupting.hold(tx, opened, Event("hold", who, tx.now, "it was imported"))
+
+        return moving.import_(source, lambda: Store(address, Environment().now, create=True), afterwards)
 
     def list(
         self, status: str | None = None, *, limit: int | None = None, needs_person: bool = False
@@ -232,6 +277,10 @@ class Client:
 
 def _who(run_id: str, by: str | None) -> str:
     check_id(run_id, child=True)
+    return _person(by)
+
+
+def _person(by: str | None) -> str:
     if by is not None and not (isinstance(by, str) and 0 < len(by) <= MAX_ID_CHARACTERS):
         raise UsageError(f"Who decided is a name of 1 to {MAX_ID_CHARACTERS} characters, not {by!r:.60}.")
     try:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from waypost._errors import UsageError
 from waypost._journal.records import Event, Run
 from waypost._journal.states import FINAL, Reason, Status
-from waypost._runtime import rehearsal, worker
+from waypost._runtime import dispatching, rehearsal
 from waypost._runtime.definitions import Home, newest_workflows, stored_bundle
 from waypost._runtime.rehearsal import Finding
 from waypost._steering.resolving import take_from_owner
@@ -18,7 +18,7 @@ _AT_ONCE = 16  # a replay that diverges spends seconds in waiting
 
 
 def check(store: Store, home: Home) -> list[Finding]:
-    workflows = worker.drivable(home)
+    workflows = dispatching.drivable(home)
 
     def rehearse(run_id: str) -> Finding:
         run, rows = store.read(lambda tx: _copy(tx, store, run_id))
@@ -50,7 +50,7 @@ def upgrade(store: Store, home: Home, run_id: str, by: str) -> Finding:
         situation = situations.load(tx, store, run_id)
         if situation.live or situation.run.epoch != run.epoch:
             raise UsageError(f"Run {run_id} is being driven; stop it, or use `waypost pause`, before you upgrade it.")
-        old, new = (home.codec.load(blob) for blob in (runs.bundle_of(tx, run_id), bundle))
+        old, new = (home.codec.load(blob) for blob in (runs.input_of(tx, run_id)[1], bundle))
         changed = ", ".join(key for key in old | new if key not in old or key not in new or old[key] != new[key])
         reason = (
             f"version {run.version or '(none)'} to {workflow.version or '(none)'}; bundle changes: {changed or 'none'}"

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from waypost._errors import RunFailed, UsageError
 from waypost._protocols import SendOptions, Workflow, check_options
 from waypost._runtime import children, context, effects, guards, steps
-from waypost._runtime.definitions import Definition, WorkflowDefinition
+from waypost._runtime.definitions import Definition, RunOptions, WorkflowDefinition, check_priority, check_queue
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
-from waypost._runtime.effect_definitions import EffectDefinition
+from waypost._runtime.effect_definitions import EffectDefinition, lent
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.running import Runner
 from waypost._runtime.step_definitions import StepDefinition
@@ -95,7 +95,7 @@ def effect(definition: EffectDefinition) -> Any:
     return handle
 
 
-def workflow(definition: WorkflowDefinition, bundle: Mapping[str, Any] | None = None) -> Any:
+def workflow(definition: WorkflowDefinition, given: RunOptions = RunOptions()) -> Any:
     name = definition.name
 
     def runner(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any], *, resuming: bool = False) -> Runner:
@@ -104,7 +104,7 @@ def workflow(definition: WorkflowDefinition, bundle: Mapping[str, Any] | None = 
         # A workflow that needs input and is given none can only mean the input that its run already has.
         resuming = resuming or (len(args) == 1 and not kwargs and bool(definition.signature.required))
         arguments = None if resuming else definition.signature.bind(args[1:], kwargs)
-        return Runner(driver, definition, args[0], arguments, bundle=bundle)
+        return Runner(driver, definition, args[0], arguments, options=given)
 
     async def run(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
         _refuse_nested_run(name)
@@ -118,6 +118,8 @@ def workflow(definition: WorkflowDefinition, bundle: Mapping[str, Any] | None = 
 
     async def start(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
         here = context.place.get()
+        if lent.get():
+            raise UsageError(f"{name}.start would not be part of this transaction; use waypost.emit after it.")
         if not (here and here.execution.environment.rehearsing):
             await runner(driver, args, kwargs).start()
         return Outcome(args[0])
@@ -126,14 +128,22 @@ def workflow(definition: WorkflowDefinition, bundle: Mapping[str, Any] | None = 
         here = context.place.get()
         if here is None:
             raise UsageError(f"The workflow {name} needs a run id: call {name}.run(id, ...).")
-        if bundle is not None:
-            raise UsageError(f"A child shares the bundle of its top-level run, so call {name} without options.")
+        if given != RunOptions():
+            raise UsageError(
+                f"A child shares the bundle and the queue of its top-level run, so call {name} without options."
+            )
         return await children.perform(definition, driver, context.in_workflow(f"The workflow {name}"), args, kwargs)
 
-    def options(*, bundle: Mapping[str, Any]) -> Any:
-        if not isinstance(bundle, Mapping):
+    def options(
+        *, bundle: Mapping[str, Any] | None = None, queue: str | None = None, priority: int | None = None
+    ) -> Any:
+        if bundle is not None and not isinstance(bundle, Mapping):
             raise UsageError(f"bundle= is a mapping of names to values, not {bundle!r:.60}.")
-        return workflow(definition, dict(bundle))
+        if queue is not None and check_queue(queue) not in definition.home.queues:
+            raise UsageError(f"No worker would serve the queue {queue}; declare it in App(queues=...).")
+        bundle = given.bundle if bundle is None else dict(bundle)
+        priority = given.priority if priority is None else check_priority(priority)
+        return workflow(definition, RunOptions(bundle, queue or given.queue, priority))
 
     handle = _wrapped(definition, call)
     handle.options = options

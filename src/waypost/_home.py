@@ -1,15 +1,17 @@
 """What an App holds: its declarations, and its store."""
 
-import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from waypost import _handles
 from waypost._errors import UsageError
+from waypost._journal.records import DEFAULT_QUEUE
 from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import seconds
+from waypost._policy.retention import Retention
 from waypost._protocols import check_options
 from waypost._runtime.definitions import Definition
 from waypost._runtime.engine import Engine
@@ -41,6 +43,9 @@ class Home:
         self.bundle = bundle
         self.blobs: str | None = None
         """The directory for large values, as an fsspec URL."""
+        self.queues: dict[str, int | None] = {DEFAULT_QUEUE: None}
+        """With the most runs that workers may drive at one time, all together."""
+        self.retention: Retention | None = None
         self.patience_seconds = patience_seconds
         self.classify: Callable[[Exception], ErrorClass | str | None] | None = None
         self.codec = Codec()
@@ -61,9 +66,10 @@ class Home:
                     self.blobs = urls.directory(given)
                 if self.blobs:
                     bulk.file_system(self.blobs)  # a missing package shows now, and not after a step has been paid for
-                store = Store(self.address or urls.parse(None), self.environment.now, create=True)
-                if store.created and store.address.path:
-                    logging.getLogger("waypost").info("Created the store %s.", store.address)
+                address, self.environment.clock = self.address or urls.parse(None), None
+                store = Store(address, time.time if address.server else self.environment.now, create=True)
+                if address.server:
+                    self.environment.clock = store.database.now
                 self._engine = Engine(store, self.environment, lease_seconds, self.patience_seconds)
         return self.engine()
 
@@ -78,7 +84,7 @@ class Home:
         self.address = address
 
     def declare(self, kind: type[D], function: Any, options: Mapping[str, Any], known: type) -> D:
-        check_options(f"@app.{kind.kind}", options, known)
+        check_options(f"@app.{kind.decorator or kind.kind}", options, known)
         if inner := _handles.definition_of(function):
             raise UsageError(f"{inner.name} is already declared as a {inner.kind}; a function can be only one thing.")
         definition = kind(self, function, **options)

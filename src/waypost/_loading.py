@@ -5,6 +5,7 @@ import difflib
 import importlib
 import os
 import sys
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.running import Runner
 from waypost._runtime.signatures import Arguments
 from waypost._store import runs, urls
+from waypost._store.database import Absent
+from waypost._store.store import Store
 from waypost._values import conversion, failures, secrets
 
 
@@ -104,8 +107,10 @@ class Target:
             raise UsageError(f"{what} has a wrong value for {name}: {error}.") from None
 
     def has_run(self, run_id: str) -> bool:
-        path = (self.home.address or urls.parse(None)).path
-        if path and not os.path.exists(path):
+        address = self.home.address or urls.parse(None)
+        try:
+            Store(address, time.time, create=False).close()
+        except Absent:
             return False
         return self.home.engine().store.read(lambda tx: runs.get(tx, run_id)) is not None
 
@@ -124,7 +129,7 @@ def load(file: str, store: str | None) -> ModuleType:
     """Imports `file`. A `store` that is given takes the place of whatever its apps name."""
     address = None if store is None else urls.parse(store)
     if address:
-        os.environ[urls.VARIABLE] = str(address.path or address)
+        os.environ[urls.VARIABLE] = address.url
     module = module_at(file)
     for home in homes_in(module):
         if address:
@@ -142,7 +147,7 @@ def apps(file: str, store: str | None) -> list[App]:
 
 def store_of(app: App) -> urls.StoreURL | None:
     address = app._home.address
-    return (address.path or str(address)) if address else None
+    return address.url if address else None
 
 
 def target(text: str, store: str | None) -> Target:

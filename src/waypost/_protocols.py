@@ -32,6 +32,9 @@ class WorkflowOptions(_Matching, total=False):
     version: str
     on: str | Collection[str]
     budget: Budget | None
+    queue: str
+    priority: int
+    serial_by: str | Callable[..., Any] | None
 
 
 class StepOptions(_Matching, total=False):
@@ -50,11 +53,15 @@ class SendOptions(_Named, total=False):
     rejected_on: Collection[type[Exception]]
 
 
-class EffectOptions(_Matching, SendOptions, total=False):
+class TransactionOptions(_Matching, total=False):
     once_per: str | Callable[..., Any] | None
     needs_approval: bool | Callable[..., Any]
     approval_expires: Duration | None
     standalone: bool
+
+
+class EffectOptions(TransactionOptions, SendOptions, total=False):
+    pass
 
 
 def check_options(decorator: str, options: Mapping[str, Any], known: type) -> None:
@@ -116,8 +123,10 @@ class Workflow(_Function[P, R_co], Protocol[P, R_co, Aside_co]):
     def start(self, run_id: str, /, *args: P.args, **kwargs: P.kwargs) -> Aside_co:
         """Queues the run without driving it, and returns its id. Doing so twice is harmless."""
 
-    def options(self, *, bundle: Mapping[str, Any]) -> Self:
-        """A copy whose new runs get these entries on top of the app's bundle."""
+    def options(
+        self, *, bundle: Mapping[str, Any] | None = None, queue: str | None = None, priority: int | None = None
+    ) -> Self:
+        """A copy whose new runs get this queue and priority, and these entries on top of the app's bundle."""
 
 
 class StepDecorator(Protocol):

@@ -40,16 +40,13 @@ def pause(process):
     while True:
         process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        if "WAYPOST_STORE" in os.environ:  # PostgreSQL ends such a transaction by itself
+            return None
         with contextlib.closing(sqlite3.connect(".waypost/state.db", timeout=0)) as probe:
             try:
                 return probe.execute("BEGIN IMMEDIATE")
             except sqlite3.OperationalError:
                 process.send_signal(signal.SIGCONT)
-
-
-def dump():
-    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store:
-        return list(store.iterdump())
 
 
 def test_an_owner_that_wakes_after_a_takeover_writes_nothing_and_sends_nothing(project):
@@ -59,12 +56,12 @@ def test_an_owner_that_wakes_after_a_takeover_writes_nothing_and_sends_nothing(p
     until_sync("slow")
     pause(first)
     second = project.run().json
-    before = dump()
+    before = project.dump()
     note("go")
     first.send_signal(signal.SIGCONT)
     assert ended(first).json == second != first.pid
     assert notes("bank") == notes("mail") == [second]
-    assert dump() == before
+    assert project.dump() == before
 
 
 def test_an_expired_lease_is_no_proof_that_a_payment_cannot_arrive(project):

@@ -1,10 +1,8 @@
-import time
-
 import pytest
 
 import waypost
 
-from support.project import KILLED, ended, finish
+from support.project import KILLED, ended, finish, move_clock
 from support.world import note, notes, until_sync
 
 AGENT = """
@@ -59,7 +57,7 @@ def test_a_long_retry_after_holds_no_process_and_keeps_its_time(project):
     project.waits()
     assert (project.explain()["wake_at"], recovery(project)) == (due, [("rate_limited", "wait_as_told")])
     agent = project.load()
-    agent.app._home.environment.now = lambda: time.time() + 3601
+    move_clock(agent.app, 3601)
     assert (finish(agent.main.run("r")), len(notes("tries"))) == ("large", 2)
 
 
@@ -113,7 +111,7 @@ BREAKER = "retries=0, fallback=small, breaker=waypost.Breaker('model', failures=
 
 def later(project, run, hours):
     agent = project.load()
-    agent.app._home.environment.now = lambda: time.time() + hours * 3601
+    move_clock(agent.app, hours * 3601)
     return finish(agent.main.run(run))
 
 

@@ -315,7 +315,7 @@ def test_unrecorded_arguments_never_reach_the_store_and_match_on_replaces_the_co
     )
     project.call()
     assert notes("posts") == ["s3cret-token"]
-    assert b"s3cret" not in b"".join(path.read_bytes() for path in project.store_files())
+    assert b"s3cret" not in project.stored_bytes()
 
 
 def test_a_growing_history_costs_a_step_no_storage(sync_project):
@@ -331,7 +331,7 @@ def test_a_growing_history_costs_a_step_no_storage(sync_project):
     """
     )
     sync_project.run()
-    assert sum(path.stat().st_size for path in sync_project.store_files()) < 200_000
+    assert len(sync_project.stored_bytes()) < 200_000
 
 
 def test_a_step_that_runs_out_of_time_records_a_timeout(project):

@@ -5,7 +5,7 @@ import pytest
 
 import waypost
 
-from support.project import KILLED, ended, finish
+from support.project import KILLED, ended, finish, move_clock
 from support.world import note, notes, until_sync
 
 TOOLS = """
@@ -51,7 +51,7 @@ def test_a_long_sleep_holds_no_process_and_keeps_its_time(project):
     assert (first["reason"], project.explain()["wake_at"]) == ("timer", first["wake_at"])
     assert datetime.fromisoformat(first["wake_at"]).timestamp() > time.time() + 86_400
     agent = project.load()
-    agent.app._home.environment.now = lambda: time.time() + 3 * 86_400
+    move_clock(agent.app, 3 * 86_400)
     finish(agent.main.run("r"))
     assert notes("mail") == ["hi", "later"]
 
@@ -227,7 +227,7 @@ def test_a_race_that_is_woken_late_is_won_by_the_wait_that_ended_first(project):
     )
     project.waits()
     agent = project.load()
-    agent.app._home.environment.now = lambda: time.time() + 86_400
+    move_clock(agent.app, 86_400)
     waypost.Client(agent.app).send("r", "a", "too late")
     assert finish(agent.main.run("r")) == 3600
 

@@ -1,6 +1,3 @@
-import contextlib
-import sqlite3
-
 import pytest
 
 import waypost
@@ -51,11 +48,6 @@ def go(project):
     return project.run().json
 
 
-def dump():
-    with contextlib.closing(sqlite3.connect(".waypost/state.db")) as store:
-        return list(store.iterdump())
-
-
 def test_a_run_resumes_on_the_prompt_it_started_with(waiting):
     waiting.edit("be kind", "be firm")
     waiting.edit("a comment", "another comment")
@@ -95,18 +87,18 @@ def test_a_worker_leaves_a_run_of_another_version_to_others(waiting):
 def test_check_says_what_new_code_would_do_and_runs_and_writes_nothing(waiting, old, new, verdict, why):
     waiting.waypost("send", "r", "go", "1")
     waiting.edit(old, new)
-    before = dump(), notes("ran")
+    before = waiting.dump(), notes("ran")
     [finding] = waiting.waypost("check", "agent.py", "--json", exits=0 if verdict in ("ok", "unverified") else 1).json
     assert (finding["run"], finding["verdict"]) == ("r", verdict)
     assert why in finding["why"]
-    assert (dump(), notes("ran")) == before
+    assert (waiting.dump(), notes("ran")) == before
 
 
 def test_upgrade_moves_a_run_that_replays_and_records_it(waiting):
     waiting.write(AGENT + SECOND)
-    before = dump()
+    before = waiting.dump()
     assert "diverged" in waiting.waypost("upgrade", "agent.py", "r", exits=2).err
-    assert dump() == before
+    assert waiting.dump() == before
     waiting.write(AGENT.replace('"1"', '"2"').replace("be kind", "be firm").replace("first", "second"))
     waiting.waypost("upgrade", "agent.py", "r", "--by", "ann")
     assert go(waiting) == ["second", "be firm", "be firm"]

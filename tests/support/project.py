@@ -1,7 +1,9 @@
 """A user's project in a scratch directory, with its program in one colour or the other."""
 
 import asyncio
+import base64
 import inspect
+import io
 import json
 import os
 import re
@@ -10,6 +12,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from types import ModuleType
 
@@ -39,10 +42,17 @@ def finish(result):
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
+def move_clock(app, seconds):
+    """Puts this process and its view of the store's clock ahead."""
+    home = app._home
+    home.environment.now = lambda: time.time() + seconds
+    home.engine().store.database.now = home.environment.now
+
+
 class Project:
     def __init__(self, colour):
         self.colour = colour
-        self.environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+        self.environment = {"PYTHONPATH": str(ROOT / "tests")}
         self._source = ""
         self._processes = []
         self._modules = []
@@ -75,7 +85,7 @@ class Project:
 
     def spawn(self, *arguments, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = subprocess.Popen([sys.executable, *arguments], env=self.environment, **pipes | options)
+        process = subprocess.Popen([sys.executable, *arguments], env=os.environ | self.environment, **pipes | options)
         self._processes.append(process)
         return process
 
@@ -121,8 +131,27 @@ class Project:
         with self.client() as client:
             client.approve("r", call, **options)
 
-    def store_files(self):
-        return list(Path(".waypost").glob("state.db")) + list(Path(".waypost").glob("state.db-wal"))
+    @property
+    def on_postgres(self):
+        return os.environ.get("WAYPOST_STORE", "").startswith("postgres")
+
+    def dump(self):
+        """Every row of the store."""
+        with self.client() as client:
+            client.export(file := io.BytesIO())
+        rows = [json.loads(line).get("row", {}) for line in file.getvalue().splitlines()]
+        return [
+            {k: base64.b64decode(v["base64"]) if isinstance(v, dict) else v for k, v in row.items()} for row in rows
+        ]
+
+    def stored_bytes(self):
+        if self.on_postgres:
+            return repr(self.dump()).encode()
+        return b"".join(
+            path.read_bytes()
+            for path in Path(".waypost").glob("state.db*")
+            if path.is_file() and "shm" not in path.name
+        )
 
     def close(self):
         for process in self._processes:

@@ -25,7 +25,7 @@ def test_a_seed_repeats():
 
 def no_fence(patch):
     patch.setattr(runs, "hold", lambda tx, run_id, epoch, progress=False: runs.interrupt_of(tx, run_id))
-    patch.setattr(runs, "renew", lambda *_: True)
+    patch.setattr(runs, "renew", lambda tx, epochs, _: [True for _ in epochs])
 
 
 def no_intent(patch):

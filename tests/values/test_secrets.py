@@ -54,7 +54,7 @@ def test_a_run_that_slept_uses_todays_credential_and_neither_is_stored_or_shown(
     [used] = notes("bank")
     assert "hunter-new" in used
     assert "lost the line to" in shown
-    stored = b"".join(path.read_bytes() for path in project.store_files())
+    stored = project.stored_bytes()
     assert "hunter" not in shown
     assert b"hunter" not in stored
     assert b"aHVudGVy" not in stored, "nor in base64"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from waypost._cli import deciding, deploying, proving, reporting, running
+from waypost._cli import deciding, deploying, operating, proving, reporting, running
 from waypost._cli.terminal import INTERRUPTED, REFUSED, say
 from waypost._errors import WaypostError
 
@@ -51,6 +51,12 @@ cli.command()(deciding.cancel)
 cli.command()(deciding.rewind)
 cli.command()(deploying.check)
 cli.command()(deploying.upgrade)
+cli.command()(operating.workers)
+cli.command()(operating.prune)
+cli.command()(operating.backup)
+cli.command()(operating.export)
+cli.command("import")(operating.import_)
+cli.command()(operating.hold)
 cli.command()(proving.crashtest)
 cli.command()(proving.demo)
 

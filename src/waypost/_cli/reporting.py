@@ -77,7 +77,7 @@ def history(
 
 
 def doctor(store: StoreOption = None, as_json: AsJson = False) -> None:
-    """Check the store, stuck runs and the version of SQLite. Exits 1 if anything is damaged."""
+    """Check the records, stuck runs and the database's settings. Exits 1 if anything is damaged."""
     with Client(store) as client:
         symptoms = client.doctor()
     if as_json:

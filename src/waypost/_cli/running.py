@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -14,9 +16,9 @@ from waypost._cli import terminal
 from waypost._cli.terminal import File, Input, StoreOption, Target, say
 from waypost._errors import RunBlocked, RunStopped, RunWaiting
 from waypost._journal.records import check_id
-from waypost._runtime.worker import Worker
 from waypost._store import situations
 from waypost._values import blobs, display
+from waypost._worker import Worker
 
 _EXIT_CODES: dict[type, int] = {RunWaiting: terminal.WAITING, RunBlocked: terminal.BLOCKED}
 
@@ -64,16 +66,32 @@ def worker(
     file: File,
     drain: Annotated[bool, typer.Option("--drain", help="Exit once no run is ready.")] = False,
     concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="The most runs at one time.")] = 100,
+    queue: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Serve only this. It can be given again.")
+    ] = None,
+    grace: Annotated[float, typer.Option(metavar="SECONDS", help="How long steps may go on after SIGTERM.")] = 25,
     store: StoreOption = None,
 ) -> None:
     """Drive the queued, due and orphaned runs of the apps in FILE, until stopped."""
     show_log()
-    homes = [app._home for app in _loading.apps(file, store)]
-    for home in homes:
-        home.engine()
-    catch_signals()
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(Worker(homes, concurrency).work(drain=drain))
+    working = Worker(*_loading.apps(file, store), queues=queue or None, concurrency=concurrency, grace=grace)
+
+    async def work() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(working.run(drain=drain))
+        responses: list[Callable[[], object]] = [working.stop, task.cancel]
+
+        def on_signal(*_: object) -> None:
+            """The first gives steps their grace, the second only waits for effects, and the third for nothing."""
+            if not responses:
+                os._exit(terminal.INTERRUPTED)
+            loop.call_soon_threadsafe(responses.pop(0))
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        await task
+
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(work())
 
 
 def show_log() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
-from waypost._journal.records import Call
+from waypost._journal.records import LAST_NUMBER, Call
 from waypost._journal.states import UNSENT, UNSETTLED, Kind
 from waypost._values import blobs
 
@@ -12,7 +12,6 @@ Span: TypeAlias = Sequence[int]
 """The first and the last of a stretch of call numbers."""
 
 _MOST_SPANS = 32
-_LAST_NUMBER = 2**31 - 1
 
 
 @dataclass(slots=True)
@@ -61,7 +60,7 @@ def gaps(spans: Iterable[Span], first: int = 1) -> Iterator[Span]:
         if start > first:
             yield first, start - 1
         first = max(first, end + 1)
-    yield first, _LAST_NUMBER
+    yield first, LAST_NUMBER
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:

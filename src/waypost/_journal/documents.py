@@ -69,6 +69,10 @@ def of_situation(situation: Situation) -> dict[str, Any]:
         "error": error_text(run.outcome) if run.status is Status.FAILED else None,
         "owner": run.owner.partition(" ")[2] if run.owner and situation.live else None,
         "spent": {"tokens": run.tokens, "cost": run.cost},
+        "queue": run.queue,
+        "priority": run.priority,
+        "behind": situation.ahead,
+        "pruned": situation.is_pruned,
         "version": run.version,
         "source_digest": run.source_digest,
         "calls": [

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from waypost._journal.records import Call, Message, Run, child_id
+from waypost._journal.records import LAST_NUMBER, Call, Message, Run, child_id
 from waypost._journal.states import FINAL, Interrupt, Kind, Reason, State, Status, Verdict
 
 RESULT_PLACEHOLDER = "<result as JSON>"
@@ -33,6 +33,12 @@ class Situation:
     live: bool
     now: float
     store_option: Sequence[str]
+    ahead: str | None = None
+    """The run with the same key for whose end this one waits."""
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.run.pruned_to == LAST_NUMBER
 
     def state_of(self, call: Call) -> State:
         return State.IN_DOUBT if call.state is State.SENDING and not self.live else call.state
@@ -80,7 +86,7 @@ class Situation:
         status = self.run.status
         if status not in FINAL and any(call.entry for call in self.in_state(State.DAMAGED)):
             return Verdict.MUST_RESTART
-        if status is Status.FAILED and self.run.detail.get("undone"):
+        if status is Status.FAILED and (self.run.detail.get("undone") or self.is_pruned):
             return Verdict.MUST_RESTART
         if status is Status.FAILED and self.run.detail.get("retry"):
             return Verdict.SAFE_TO_RESUME
@@ -90,7 +96,7 @@ class Situation:
             return Verdict.RUNNING
         if status is Status.BLOCKED or self.questions:
             return Verdict.NEEDS_DECISION
-        return Verdict.WAITING if status is Status.WAITING else Verdict.SAFE_TO_RESUME
+        return Verdict.WAITING if status is Status.WAITING or self.ahead else Verdict.SAFE_TO_RESUME
 
     def command(self, verb: str, *options: str, run_id: str | None = None, words: Sequence[str] = ()) -> str:
         words = [run_id or self.root_id, *words]
@@ -154,4 +160,5 @@ class Situation:
 
     @property
     def next(self) -> list[str]:
-        return self.decisions + [self.resume_command] * self.can_resume
+        ahead = [self.command("explain", run_id=self.ahead)] if self.ahead else []
+        return ahead + self.decisions + [self.resume_command] * self.can_resume

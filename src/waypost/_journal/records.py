@@ -10,6 +10,8 @@ from waypost._values import blobs
 
 MAX_ID_CHARACTERS = 256
 MAX_CRASHES = 5
+LAST_NUMBER = 2**31 - 1
+DEFAULT_QUEUE = "default"
 
 
 def check_id(run_id: object, *, child: bool = False) -> str:
@@ -56,6 +58,16 @@ class Run:
     tokens: int = 0
     cost: str = "0"
     """With `tokens`, all that its steps have reported, on every branch. A decimal."""
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    line: str | None = None
+    """A digest of its key. Of the unfinished runs with one key, only the first goes on."""
+    ticket: int | None = None
+    """Its place in that line, until it ends."""
+    behind: int = 0
+    """1 while another is ahead of it."""
+    pruned_to: int = 0
+    """No rewind can go back to this call or before it."""
     parent: str | None = None
     """Only where a report shows a child as a run."""
 
@@ -128,6 +140,8 @@ class Entry:
     seen_before: int = 0
     """Its guard compares with reads numbered below this."""
     guard_failed: bool = False
+    rolled_back: bool = False
+    """It is a transaction that raised, and so is as safe to try again as a step."""
 
     has_undo: bool = False
     sagas: list[str] = field(default_factory=list)

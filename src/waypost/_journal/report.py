@@ -20,7 +20,7 @@ _VERDICTS = {
     Verdict.SAFE_TO_RESUME: "safe to resume. Nothing that finished will be done again.",
     Verdict.WAITING: "waiting. It holds no process.",
     Verdict.NEEDS_DECISION: "needs a decision from you.",
-    Verdict.MUST_RESTART: "must restart. Work was undone or a record is damaged: see what stands, and use a new id.",
+    Verdict.MUST_RESTART: "must restart. Work was undone or records are lost: see what stands, and use a new id.",
 }
 _REMEDIES: dict[Reason | None, str] = {
     Reason.DIVERGED: "Nothing new was sent. If the code has changed, restore it. If not, something outside a step "
@@ -115,7 +115,7 @@ def _headline(situation: Situation) -> str:
             return f"{subject} crashed: {owner} died or stopped answering before the run finished."
         case Status.RUNNING:
             return f"{subject} was interrupted at {clock(run.updated_at)}, and no process has it."
-    return f"{subject} is {run.status}."
+    return f"{subject} is {run.status}{f' behind run {situation.ahead}, which has its key' if situation.ahead else ''}."
 
 
 def rows(calls: Sequence[Call], most: int) -> Iterator[str]:
@@ -253,7 +253,9 @@ def _cause(situation: Situation) -> Iterator[str]:
         yield "Nothing new was sent. That effect was made before the run went back, and this one might repeat it."
     elif run.reason in _REMEDIES:
         yield _REMEDIES[run.reason]
-    if run.status is Status.FAILED and (retry := run.detail.get("retry")):
+    if situation.is_pruned:
+        yield "Its journal has been pruned, so only its effects are listed, and it cannot be retried or rewound."
+    elif run.status is Status.FAILED and (retry := run.detail.get("retry")):
         names = dict.fromkeys(call.name for call in situation.calls if call.number in retry)
         yield f"Running it again retries {', '.join(names)}."
         if later := [call.name for call in situation.calls if call.is_own_act and call.number > min(retry)]:

@@ -39,5 +39,7 @@ def plan(
 
 def _can_retry(call: Call) -> bool:
     if call.entry:
-        return call.state is State.NOT_SENT and call.entry.guard_failed
+        return (call.state is State.NOT_SENT and call.entry.guard_failed) or (
+            call.entry.rolled_back and call.kind is Kind.EFFECT
+        )
     return call.kind is Kind.STEP and call.state is State.FAILED

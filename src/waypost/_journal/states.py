@@ -85,6 +85,7 @@ class State(StrEnum):
 
 
 FINAL = frozenset({Status.COMPLETED, Status.CANCELLED})
+ENDED = FINAL | {Status.FAILED}
 UNSENT = frozenset({State.AWAITING_APPROVAL, State.APPROVED})
 STANDING = frozenset({State.SENDING, State.IN_DOUBT, State.DONE, State.DAMAGED})
 UNSETTLED = frozenset({State.SENDING, State.IN_DOUBT})

@@ -50,7 +50,7 @@ async def answered(driver: Driver, branch: Branch, effect: EffectDefinition, cal
         execution.unsaved.append(lambda tx: calls.amend(tx, execution.run_id, call.number, show_todays_types))
     until = call.ledger.approval.expires_at if call.ledger.approval else None
     wait = Wait(Reason.APPROVAL, f"{call.name} (call {call.number}) needs approval", call.number, until)
-    await parking.park(driver, execution, wait, ready)
+    await parking.park(driver, execution, wait, branch.check_open, ready)
     if ready():
         return execution.read(reread) or call
     with execution.in_flight:

@@ -7,14 +7,18 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from hashlib import blake2b
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from waypost._errors import Unstorable, UsageError
-from waypost._journal.records import check_topic
+from waypost._journal.records import DEFAULT_QUEUE, Run, check_topic
+from waypost._journal.states import Status
 from waypost._policy.budgets import Budget
 from waypost._policy.classes import ErrorClass
+from waypost._policy.retention import Retention
 from waypost._runtime.engine import Engine
+from waypost._runtime.keys import BusinessKey
 from waypost._runtime.signatures import Arguments, Hook, Signature, is_async
+from waypost._store import lines
 from waypost._values import annotations, blobs, secrets
 from waypost._values.codec import Codec, Fingerprint
 
@@ -26,6 +30,8 @@ class Home(Protocol):
     codec: Codec
     bundle: Mapping[str, Any]
     blobs: str | None
+    queues: dict[str, int | None]
+    retention: Retention | None
     patience_seconds: float
     classify: Callable[[Exception], ErrorClass | str | None] | None
     definitions: "dict[tuple[str, str, str], Definition]"
@@ -36,6 +42,8 @@ class Home(Protocol):
 
 class Definition:
     kind = "function"
+    decorator = ""
+    """Where it is not named after the kind."""
     version = ""
 
     def __init__(
@@ -123,6 +131,26 @@ def _name_of(function: object, name: object, kind: str) -> str:
     return name
 
 
+def check_queue(name: object) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.:-]{0,63}", name, re.ASCII)):
+        raise UsageError(f"The name of a queue is 1 to 64 letters, digits and _ . : -, not {name!r:.80}.")
+    return name
+
+
+def check_priority(priority: object) -> int:
+    if type(priority) is not int or abs(priority) > 10**9:
+        raise UsageError(f"priority= is a whole number within a billion of 0, not {priority!r:.60}.")
+    return priority
+
+
+class RunOptions(NamedTuple):
+    """What `workflow.options` sets for new runs."""
+
+    bundle: Mapping[str, Any] | None = None
+    queue: str | None = None
+    priority: int | None = None
+
+
 class WorkflowDefinition(Definition):
     kind = "workflow"
 
@@ -134,6 +162,9 @@ class WorkflowDefinition(Definition):
         version: str = "",
         on: str | Collection[str] = (),
         budget: Budget | None = None,
+        queue: str = DEFAULT_QUEUE,
+        priority: int = 0,
+        serial_by: str | Callable[..., Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(home, function, **options)
@@ -142,12 +173,27 @@ class WorkflowDefinition(Definition):
         if budget is not None and not isinstance(budget, Budget):
             raise UsageError(f"budget= of {self.name} is a waypost.Budget, not {budget!r}.")
         self.version, self.budget = version, budget
+        self.queue, self.priority = check_queue(queue), check_priority(priority)
+        self._key = None if serial_by is None else BusinessKey(self, serial_by, "serial_by=")
+        home.queues.setdefault(queue, None)
         self.topics = [check_topic(topic) for topic in (on if isinstance(on, list | tuple | set) else [on])]
         if self.topics and not (self.signature.names and self.signature.required in ([], self.signature.names[:1])):
             raise UsageError(f"{self.name} has on=, so it must take the emitted value and need no other argument.")
         code = getattr(inspect.unwrap(function), "__code__", None)
         self.location = f"{os.path.abspath(code.co_filename) if code else 'FILE'}:{self.name}"
         self.id_prefix = re.sub(r"[^\w.-]", "_", self.name)[:60]
+
+    def placement(self, arguments: Arguments, options: RunOptions) -> dict[str, Any]:
+        """The fields of a new run that say when workers come to it."""
+        return {
+            "queue": options.queue or self.queue,
+            "priority": self.priority if options.priority is None else options.priority,
+            "line": self._key and lines.named(self.home.name, self._key.text(arguments)),
+        }
+
+    def new_run(self, run_id: str, input_digest: str, now: float, placement: dict[str, Any]) -> Run:
+        identity = run_id, self.home.name, self.name, input_digest, Status.QUEUED, now, now
+        return Run(*identity, self.location, self.source_digest, self.version, **placement)
 
     def at_version(self, version: str) -> "WorkflowDefinition | None":
         found = self if version == self.version else self.home.definitions.get((self.kind, self.name, version))

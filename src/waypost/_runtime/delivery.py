@@ -23,6 +23,7 @@ from waypost._runtime.signatures import Arguments, Hook
 from waypost._store import calls
 from waypost._store.transaction import Work
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _STRAGGLER_POLL_SECONDS = 0.1
@@ -84,7 +85,7 @@ class Delivery:
 
         environment.point("before effect", call.name, call.ledger.key)
         while isinstance((outcome := await self._invoke(self.driver, "effect", body, self.effect)).error, _LeaseLapsed):
-            await self._write(self.lease.renew, "the renewal of the lease")
+            self.lease.until = await self._write(self.lease.renew, "the renewal of the lease")
         environment.point("after effect" if outcome.error is None else "after error in", call.name, call.ledger.key)
 
         if outcome.straggling:
@@ -219,9 +220,9 @@ class Delivery:
         subject = f"the {'intent' if state is State.SENDING else 'outcome' if settled else 'doubt'} of {call.name}"
         await self._write(lambda tx: calls.update(tx, self.lease.run_id, call), subject, progress=settled)
 
-    async def _write(self, work: Work[None], subject: str, *, progress: bool = False) -> None:
+    async def _write(self, work: Work[T], subject: str, *, progress: bool = False) -> T:
         writer = self.execution if self.lease is self.execution.lease else self.lease
-        await writer.write(self.driver, work, subject, progress=progress)
+        return await writer.write(self.driver, work, subject, progress=progress)
 
     def _about_lookup(self, answer: Outcome | None) -> str:
         if answer is None:

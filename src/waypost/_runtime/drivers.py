@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 from waypost._runtime.outcomes import NeverRan, Outcome
 from waypost._runtime.wakeups import Signal, Turnstile
 from waypost._store.committer import Job
-from waypost._store.sqlite import Busy
+from waypost._store.database import Busy
 from waypost._store.store import Store
 from waypost._store.transaction import Work
 

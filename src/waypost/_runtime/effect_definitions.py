@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import typing
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any
 
 from waypost._errors import Rejected, Unstorable, UsageError
@@ -11,10 +13,13 @@ from waypost._policy.durations import Duration, seconds
 from waypost._runtime.definitions import Definition, Home, WorkflowDefinition
 from waypost._runtime.keys import BusinessKey
 from waypost._runtime.outcomes import NeverRan
-from waypost._runtime.signatures import Arguments, Hook
+from waypost._runtime.signatures import Arguments, Hook, is_async
 from waypost._values import schemas, secrets
 
 _DAY_SECONDS = 86_400.0
+
+lent: ContextVar[Any] = ContextVar("waypost.connection", default=None)
+"""The store's connection, inside the function of a transaction."""
 
 
 def _is_secret_type(hint: object) -> bool:
@@ -26,6 +31,7 @@ class Sendable(Definition):
 
     guard: Hook | None = None
     lookup: Hook | None = None
+    is_transaction = False
 
     def __init__(
         self,
@@ -65,7 +71,9 @@ class Sendable(Definition):
         return Hook(function, self.signature, f"The {role}", may_be_async=True)
 
     def _refuse_second(self, earlier: object, function: object, role: str) -> None:
-        codes = [getattr(hook, "__code__", None) for hook in (earlier, function)]
+        codes = [
+            getattr(inspect.unwrap(hook), "__code__", None) if callable(hook) else None for hook in (earlier, function)
+        ]
         # Running a notebook's cell again declares the same hook anew, but from another "file".
         if codes[0] and codes[1] and codes[0] != codes[1] and codes[0].co_filename == codes[1].co_filename:
             raise UsageError(f"{self.name} already has its {role}, and a second would replace it; make them one.")
@@ -105,7 +113,7 @@ class EffectDefinition(Sendable):
         **options: Any,
     ) -> None:
         super().__init__(home, function, **options)
-        self.business_key = None if once_per is None else BusinessKey(self, once_per)
+        self.business_key = None if once_per is None else BusinessKey(self, once_per, "once_per=")
         self._needs_approval = (
             needs_approval
             if isinstance(needs_approval, bool)
@@ -156,3 +164,44 @@ class EffectDefinition(Sendable):
     def set_undo(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._refuse_second(self.undo and self.undo.function, function, "undo")
         self.undo = UndoDefinition(self, function, **options)
+
+
+class TransactionDefinition(EffectDefinition):
+    decorator = "transaction"
+    is_transaction = True
+
+    def __init__(self, home: Home, function: Callable[..., Any], **options: Any) -> None:
+        super().__init__(home, _with_connection(function), **options)
+
+    def set_lookup(self, function: Callable[..., Any]) -> None:
+        raise UsageError(f"{self.name} is a transaction and is never in doubt, so it takes no lookup.")
+
+    def set_undo(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        if options.keys() - {"name"}:
+            raise UsageError(f"The undo of {self.name} is a transaction too, and takes no option but name=.")
+        super().set_undo(_with_connection(function), options)
+        if self.undo:
+            self.undo.is_transaction = True
+
+
+def _with_connection(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as its callers see it, without its first parameter."""
+    if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"@app.transaction decorates a function and takes its options by keyword; got {function!r}.")
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        raise UsageError(
+            f"The first parameter of {getattr(function, '__name__', function)} is for the store's connection."
+        )
+
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        return function(lent.get(), *args, **kwargs)
+
+    async def asynchronous(*args: Any, **kwargs: Any) -> Any:
+        return await function(lent.get(), *args, **kwargs)
+
+    outer: Any = functools.wraps(function)(asynchronous if is_async(function) else blocking)
+    outer.__signature__ = signature.replace(parameters=parameters[1:])
+    outer.__annotations__ = {name: hint for name, hint in outer.__annotations__.items() if name != parameters[0].name}
+    return outer  # type: ignore[no-any-return]

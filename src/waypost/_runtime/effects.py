@@ -13,14 +13,15 @@ from waypost._journal.records import Approval, Attempt, Call, Entry
 from waypost._journal.replay import Request
 from waypost._journal.states import UNSENT, Kind, Reason, State
 from waypost._runtime import approvals, claims, once, parking, settling
-from waypost._runtime.context import Branch
+from waypost._runtime.context import Branch, Inside
 from waypost._runtime.delivery import Delivery
 from waypost._runtime.drivers import Driver
 from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.outcomes import Outcome, Sealed
 from waypost._runtime.signatures import Arguments
+from waypost._runtime.transactions import Transacting
 from waypost._store import calls
-from waypost._store.transaction import Transaction
+from waypost._store.transaction import Transaction, Work
 from waypost._values import blobs, secrets
 from waypost._values.codec import Fingerprint
 
@@ -131,11 +132,23 @@ class _Passage:
         delivery, execution = self._delivery, self._execution
         asking = delivery.call.state is State.AWAITING_APPROVAL
         subject = f"the {'request for' if asking else 'intent of'} {delivery.call.name}"
+        intend = functools.partial(self._intend, held, refusal)
         with execution.in_flight:
-            recorded = await execution.write(delivery.driver, functools.partial(self._intend, held, refusal), subject)
+            if self._effect.is_transaction and not (asking or held or refusal):
+                await self._transact(intend)
+                return
+            recorded = await execution.write(delivery.driver, intend, subject)
             delivery.call = recorded or delivery.call
             if recorded and recorded.state is State.SENDING:
                 await settling.attempt(delivery, delivery.send())
+
+    async def _transact(self, intend: Work[Call | None]) -> None:
+        delivery, execution, effect = self._delivery, self._execution, self._effect
+        inside = Inside(f"the transaction {effect.name}", execution, execution.lease, self._branch.child, delivery.call)
+        transacting = Transacting(execution, effect, delivery.arguments, intend, inside)
+        recorded = await settling.attempt(delivery, transacting.commit(delivery.driver))
+        delivery.call = recorded or delivery.call
+        delivery.traceback = transacting.error.__traceback__ if transacting.error else None
 
     def _intend(self, held: bool, refusal: BaseException | None, tx: Transaction) -> Call | None:
         """Records the call's next state. None if what was found on the way here is no longer so."""

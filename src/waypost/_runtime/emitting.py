@@ -3,13 +3,13 @@
 from typing import Any
 
 from waypost._errors import Unstorable
-from waypost._journal.records import Call, Entry, Run, check_topic
-from waypost._journal.states import Kind, State, Status
+from waypost._journal.records import Call, Entry, check_topic
+from waypost._journal.states import Kind, State
 from waypost._runtime import claims, context
-from waypost._runtime.definitions import newest_workflows, stored_bundle
+from waypost._runtime.definitions import RunOptions, newest_workflows, stored_bundle
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.outcomes import Outcome, Sealed
-from waypost._store import calls, runs
+from waypost._store import calls, lines, runs
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
 
@@ -32,9 +32,10 @@ async def _emit(driver: Driver, topic: str, value: Any) -> list[str]:
     listeners = {
         f"{w.id_prefix}-{execution.environment.token()}": w for w in newest_workflows(home) if topic in w.topics
     }
-    inputs = {run_id: {listener.signature.names[0]: value} for run_id, listener in listeners.items()}
+    inputs = [{listener.signature.names[0]: value} for listener in listeners.values()]
     prepared = [
-        (run_id, w, w.fingerprint(inputs[run_id]), w.store_arguments(inputs[run_id])) for run_id, w in listeners.items()
+        (run_id, w, w.fingerprint(given), w.store_arguments(given), w.placement(given, RunOptions()))
+        for (run_id, w), given in zip(listeners.items(), inputs, strict=True)
     ]
 
     def record(tx: Transaction) -> Call | None:
@@ -46,9 +47,9 @@ async def _emit(driver: Driver, topic: str, value: Any) -> list[str]:
         call.entry = Entry(key, home.name, started=list(listeners), sagas=[saga.id for saga in branch.sagas])
         call.position = lease.next_position()
         calls.insert(tx, lease.run_id, call)
-        for run_id, listener, (digest, _), stored in prepared:
-            identity = (run_id, home.name, listener.name, digest, Status.QUEUED, tx.now, tx.now)
-            runs.create(tx, Run(*identity, listener.location, listener.source_digest, listener.version), stored, bundle)
+        for run_id, listener, (digest, _), stored, placement in prepared:
+            lines.take_ticket(tx, run := listener.new_run(run_id, digest, tx.now, placement))
+            runs.create(tx, run, stored, bundle)
         return call
 
     while call is None:

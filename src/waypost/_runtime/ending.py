@@ -117,6 +117,8 @@ def _decide_afresh(execution: Execution, stales: list[Stale], tx: Transaction) -
             rewinds = (rewinds + 1) * (event.by == history.AUTOMATIC)
     if plan is None:
         obstacle = "there is no read to go back to"
+    elif plan.before <= (run.pruned_to if (run := runs.get(tx, run_id)) else 0):
+        obstacle = "the passes since that read have been pruned"
     elif followed := [call for call in plan.standing if not call.ledger.adrift] + plan.messages + plan.undos:
         obstacle = f"the {followed[0].kind} {followed[0].name} (call {followed[0].number}) came after that read"
     elif rewinds >= rewinding.MAX_AUTOMATIC:

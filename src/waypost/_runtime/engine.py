@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from waypost._errors import StoreError
 from waypost._journal.checkpoints import Span
-from waypost._journal.records import Run
+from waypost._journal.records import Call, Run
 from waypost._runtime.drivers import Driver
 from waypost._runtime.environment import Environment
 from waypost._store import calls, checkpoints, runs
@@ -34,6 +34,7 @@ class Engine:
         """Attempts that ran out of time here, by key and time of sending, and whether each is still going."""
         self.files_lost = False
         """The file of a large value was missing, so none is taken to exist because a row names it."""
+        self.listened_at = 0.0
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._owner: str | None = None
@@ -47,6 +48,11 @@ class Engine:
             self._owner = self._owner or self.store.presence.enter(self.environment.token()[:16])
             return self._owner
 
+    @property
+    def site(self) -> str:
+        """How the names start of the owners whose death this process can see."""
+        return self.owner.partition("/")[0]
+
     def is_taken(self, run: Run, now: float) -> bool:
         """Whether another process has the run. Within this one, `reserve` decides."""
         return run.owner != self._owner and self.store.is_owned(run, now)
@@ -54,24 +60,34 @@ class Engine:
     def is_reserved(self, run_id: str) -> bool:
         return run_id in self._reserved
 
-    @contextlib.contextmanager
-    def reserve(self, run_id: str) -> Iterator[bool]:
-        """Yields whether the caller, alone in this process, may claim the run. Its lease is renewed until the end."""
+    def try_reserve(self, run_id: str) -> bool:
+        """Whether the caller, alone in this process, may claim the run. Its lease is renewed until `unreserve`."""
         with self._lock:
             free = run_id not in self._reserved
             self._reserved.setdefault(run_id, None)
+        return free
+
+    def unreserve(self, run_id: str) -> None:
+        del self._reserved[run_id]
+
+    @contextlib.contextmanager
+    def reserve(self, run_id: str) -> Iterator[bool]:
+        free = self.try_reserve(run_id)
         try:
             yield free
         finally:
             if free:
-                del self._reserved[run_id]
+                self.unreserve(run_id)
 
     def take(self, tx: Transaction, run: Run) -> "Lease":
         """Claims a reserved run. Pass the lease to `keep` once that is committed."""
+        is_new = run.epoch == 0
         if run.owner is not None:
             runs.set_crashes(tx, run, run.crashes + 1)
             calls.doubt_sending(tx, run.id)
         runs.set_owner(tx, run, self.owner, self.lease_seconds)
+        if is_new:
+            return Lease(self, run, [], 0, 0)
         folded = checkpoints.folded(tx, run.id)
         return Lease(self, run, folded, *calls.last_used(tx, run.id, folded))
 
@@ -97,11 +113,18 @@ class Engine:
             leases = [lease for lease in self._reserved.copy().values() if lease]
             self._beating = bool(leases)
         try:
-            if leases:
-                self.store.write(functools.partial(_renew_all, leases), alone=False)
+            for lease, until in self.store.write(functools.partial(_renew_all, leases), alone=False) if leases else ():
+                lease.until = until
         except StoreError as error:
             _log.warning("Leases were not renewed: %s", error)
         return bool(leases)
+
+    def listen(self, tx: Transaction) -> None:
+        """Tells each lease what has come for its run. One read serves all the runs that wait in this process."""
+        for run_id, interrupt, nudges in runs.news(tx, self.owner):
+            if lease := self._reserved.get(run_id):
+                lease.interrupt, lease.nudges = interrupt or lease.interrupt, nudges
+        self.listened_at = self.environment.now()
 
     async def commit(self, driver: Driver, work: Work[T], subject: str, *, alone: bool = True) -> T:
         self.environment.point("before commit", subject)
@@ -115,9 +138,10 @@ class Engine:
         self.store.close(stay_present=any(going() for going in self.stragglers.values()))
 
 
-def _renew_all(leases: "list[Lease]", tx: Transaction) -> None:
-    for lease in leases:
-        lease.renew(tx)
+def _renew_all(leases: "list[Lease]", tx: Transaction) -> "list[tuple[Lease, float]]":
+    lease_seconds = leases[0].engine.lease_seconds
+    renewed = runs.renew(tx, [(lease.run_id, lease.epoch) for lease in leases], lease_seconds)
+    return [(lease, tx.now + lease_seconds) for lease, stands in zip(leases, renewed, strict=True) if stands]
 
 
 class Lease:
@@ -131,6 +155,13 @@ class Lease:
         self.interrupt = run.interrupt
         self.heard_at = engine.environment.now()
         """When `interrupt` was last known to be right."""
+        self.nudges = self.writes = 0
+        """While neither has risen, nothing that a parked branch waits for has come."""
+        self.progressed = False
+        self.yielding = False
+        """The worker is stopping, so the run is handed back at its next call."""
+        self.line = run.line
+        self.bundle = b""
         self.created_at = run.created_at
         self.spent = run.tokens, Decimal(run.cost)
         self.folded = folded
@@ -147,24 +178,34 @@ class Lease:
             self.last_number += 1
             return self.last_number
 
-    @functools.cached_property
-    def bundle(self) -> bytes:
-        return self.engine.store.read(lambda tx: runs.bundle_of(tx, self.run_id))
+    def fence(self, tx: Transaction, *, progress: bool = False) -> None:
+        """Raises Superseded if the run has changed hands."""
+        self.interrupt = runs.hold(tx, self.run_id, self.epoch, progress=progress)
+        self.progressed |= progress
 
     async def write(
         self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False, alone: bool = True
     ) -> T:
-        """Commits `work` behind the fence. Raises Superseded if the run has changed hands."""
+        """Commits `work` behind the fence."""
 
         def fenced(tx: Transaction) -> T:
-            self.interrupt, self.heard_at = runs.hold(tx, self.run_id, self.epoch, progress=progress), tx.now
+            self.fence(tx, progress=progress)
             return work(tx)
 
-        return await self.engine.commit(driver, fenced, subject, alone=alone)
+        result = await self.engine.commit(driver, fenced, subject, alone=alone)
+        self.heard_at, self.writes = self.engine.environment.now(), self.writes + 1
+        return result
 
-    def renew(self, tx: Transaction) -> None:
-        if runs.renew(tx, self.run_id, self.epoch, self.engine.lease_seconds):
-            self.until = tx.now + self.engine.lease_seconds
+    async def append(self, driver: Driver, call: Call, subject: str, *, alone: bool) -> None:
+        """`write` for the record of a step and nothing else."""
+        work = calls.Append(self.run_id, self.epoch, call)
+        await self.engine.commit(driver, work, subject, alone=alone)
+        self.interrupt, self.heard_at, self.progressed = work.interrupt(), self.engine.environment.now(), True
+
+    def renew(self, tx: Transaction) -> float:
+        """Behind the fence. Returns what `until` may become once that is committed."""
+        runs.renew(tx, [(self.run_id, self.epoch)], self.engine.lease_seconds)
+        return tx.now + self.engine.lease_seconds
 
     def release(self, tx: Transaction) -> None:
         calls.doubt_sending(tx, self.run_id)

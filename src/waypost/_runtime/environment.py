@@ -2,14 +2,18 @@
 
 import os
 import time
+from collections.abc import Callable
 
 
 class Environment:
     rehearsing = False
     """No step, effect or hook may run: the replay stops where one would."""
 
+    clock: Callable[[], float] | None = None
+    """That of the store's server, if it has one."""
+
     def now(self) -> float:
-        return time.time()
+        return self.clock() if self.clock else time.time()
 
     def entropy(self, size_bytes: int) -> bytes:
         return os.urandom(size_bytes)

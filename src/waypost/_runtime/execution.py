@@ -19,7 +19,7 @@ from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.engine import Lease
 from waypost._runtime.outcomes import Sealed
 from waypost._runtime.wakeups import Signal, Turnstile
-from waypost._store import calls, runs, situations
+from waypost._store import calls, lines, runs, situations
 from waypost._store.transaction import Transaction, Work
 
 T = TypeVar("T")
@@ -172,7 +172,7 @@ class Execution:
 
     def read(self, work: Work[T]) -> T:
         try:
-            return self.engine.store.read(work)
+            return self.engine.store.read(work, snapshot=False)
         except StoreError as trouble:
             self.stop(trouble)
             raise Sealed from None
@@ -203,6 +203,16 @@ class Execution:
             self.stop(trouble)
             raise Sealed from None
 
+    async def append(self, driver: Driver, call: Call, subject: str) -> None:
+        """Commits the record of a step, by the shortest way if there is nothing else to write."""
+        if self.unsaved:
+            return await self.write(driver, lambda tx: calls.insert(tx, self.run_id, call), subject, progress=True)
+        try:
+            await self.lease.append(driver, call, subject, alone=self.in_flight.count < 2)
+        except (runs.Superseded, StoreError) as trouble:
+            self.stop(trouble)
+            raise Sealed from None
+
     async def save(self, driver: Driver, call: Call, subject: str, *, new: bool, also: Work[object] = bool) -> None:
         """Commits a call that is no effect."""
 
@@ -213,12 +223,14 @@ class Execution:
         with self.in_flight:
             await self.write(driver, work, subject, progress=call.position is not None)
 
-    async def heed(self, driver: Driver) -> None:
+    async def heed(self, driver: Driver, *, parked: bool = False) -> None:
         """Gives the run up if a person has paused or cancelled it. Whoever claims it next acts on that."""
         lease, now = self.lease, self.environment.now()
-        if now - lease.heard_at > _FRESH_SECONDS:
+        if parked and abs(now - self.engine.listened_at) > TICK_SECONDS / 2:
+            self.read(self.engine.listen)
+        elif not parked and now - lease.heard_at > _FRESH_SECONDS:
             lease.interrupt, lease.heard_at = self.read(lambda tx: runs.interrupt_of(tx, self.run_id)), now
-        if lease.interrupt and not self.winding_back:
+        if (lease.interrupt or (lease.yielding and not self.closing)) and not self.winding_back:
             await self.halt(driver, Status.QUEUED)
 
     async def end(self, driver: Driver, set_status: Work[object], status: Status) -> NoReturn:
@@ -226,6 +238,7 @@ class Execution:
 
         def record(tx: Transaction) -> Situation | None:
             set_status(tx)
+            lines.leave_if_ended(tx, self.run_id, self.lease.line)
             return self._release(tx, report=status is not Status.COMPLETED) if last else None
 
         with self.lock:

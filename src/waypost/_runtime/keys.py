@@ -1,4 +1,4 @@
-"""`once_per` keys. Equal things must give one key in every process and every later version of the code."""
+"""The keys of `once_per` and `serial_by`. Equal things give one key in every process and version of the code."""
 
 import enum
 import json
@@ -8,46 +8,51 @@ from collections.abc import Callable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from waypost._errors import UsageError
-from waypost._runtime.definitions import Definition
 from waypost._runtime.signatures import Arguments, Hook
 from waypost._values.secrets import mask_urls
+
+if TYPE_CHECKING:
+    from waypost._runtime.definitions import Definition
 
 _SCALARS = (str, int, float, Decimal, UUID, date, time, bytes)
 
 
 class BusinessKey(string.Formatter):
-    def __init__(self, effect: Definition, once_per: str | Callable[..., Any]) -> None:
-        self._effect = effect
-        self._source = once_per if isinstance(once_per, str) else Hook(once_per, effect.signature, "once_per=")
+    def __init__(self, owner: "Definition", source: str | Callable[..., Any], option: str) -> None:
+        self._owner = owner
+        self._option = option
+        self._source = source if isinstance(source, str) else Hook(source, owner.signature, option)
         used = self._source.wants if isinstance(self._source, Hook) else self._fields(self._source)
-        if secret := used & effect.unrecorded:
+        if secret := used & owner.unrecorded:
             raise self._refusal(f"is stored, so it cannot use the unrecorded {min(secret)}")
 
     def _refusal(self, problem: str) -> UsageError:
-        return UsageError(f"once_per= of {self._effect.name} {problem}.")
+        return UsageError(f"{self._option} of {self._owner.name} {problem}.")
 
     def _fields(self, template: str) -> frozenset[str]:
         try:
             fields = [field for _, field, _, _ in self.parse(template) if field is not None]
         except ValueError as error:
             raise self._refusal(f"is no valid format string: {error}") from None
-        if template in self._effect.signature.names:
+        if template in self._owner.signature.names:
             raise self._refusal(f'would be one key for every call; write "{{{template}}}"')
-        return self._effect.signature.check_names([re.split(r"[.\[]", field)[0] for field in fields], "once_per=")
+        return self._owner.signature.check_names([re.split(r"[.\[]", field)[0] for field in fields], self._option)
+
+    def text(self, arguments: Arguments) -> str:
+        if isinstance(self._source, str):
+            return self.vformat(self._source, (), self._owner.signature.defaults | arguments)
+        if (found := self._source(arguments)) is None:
+            raise self._refusal("returned None, which identifies nothing")
+        return self._text(found)
 
     def of(self, arguments: Arguments) -> tuple[str, str]:
-        """A call's key: its digest for the whole store, and its text for people."""
-        if isinstance(self._source, str):
-            key = self.vformat(self._source, (), self._effect.signature.defaults | arguments)
-        elif (found := self._source(arguments)) is None:
-            raise self._refusal("returned None, which identifies nothing")
-        else:
-            key = self._text(found)
-        whole = json.dumps([self._effect.home.name, self._effect.name, key]).encode()
+        """An effect's key: its digest for the whole store, and its text for people."""
+        key = self.text(arguments)
+        whole = json.dumps([self._owner.home.name, self._owner.name, key]).encode()
         return blake2b(whole, digest_size=16).hexdigest(), mask_urls(key)[:256]
 
     def format_field(self, value: Any, format_spec: str) -> str:

@@ -139,7 +139,9 @@ def _borrow(tx: Transaction, engine: Engine, seen: Run, number: int) -> tuple[Le
     call = calls.get(tx, run.id, number)
     if call is None or call.state not in UNSETTLED:
         return None
-    return engine.take(tx, run), replace(call, state=State.IN_DOUBT)
+    lease = engine.take(tx, run)
+    lease.bundle = runs.input_of(tx, run.id)[1]
+    return lease, replace(call, state=State.IN_DOUBT)
 
 
 def _give_back(tx: Transaction, lease: Lease) -> None:

@@ -16,21 +16,33 @@ _STILL_ALONE_SECONDS = 0.01
 _URGENCY = [Reason.APPROVAL, Reason.MESSAGE, Reason.TIMER, None]
 
 
-async def park(driver: Driver, execution: Execution, wait: Wait, ready: Callable[[], object] = bool) -> None:
-    """Returns when `ready()` or when the wait's time is up, if that comes before the run suspends."""
+async def park(
+    driver: Driver,
+    execution: Execution,
+    wait: Wait,
+    check: Callable[[], object] = bool,
+    ready: Callable[[], object] = bool,
+) -> None:
+    """Returns when `ready()`, which reads the store, or when the wait's time is up, unless the run suspends first.
+
+    `check` raises if the branch is to stop waiting.
+    """
     environment, stillness = execution.environment, Stillness(execution)
     # A person is not expected within the minute, even if their approval expires by then.
     patient = wait.reason is not Reason.APPROVAL and not environment.rehearsing
     if wait.until is not None and patient:
         environment.timer_set(wait.until)
-    execution.parked[id(wait)] = wait
+    execution.parked[id(wait)], news = wait, None
     try:
         while True:
             seen = execution.changed.version
             left = float("inf") if wait.until is None else wait.until - environment.now()
-            if ready() or left <= 0:
+            check()
+            if left > 0:
+                await execution.heed(driver, parked=True)
+            known, news = news, (execution.lease.nudges, execution.lease.writes)
+            if left <= 0 or (news != known and ready()):
                 return
-            await execution.heed(driver)
             if patient and left <= IN_PROCESS_SECONDS:
                 with execution.in_flight:
                     await stillness.tick(driver, seen, left)

@@ -16,7 +16,7 @@ from waypost._runtime.drivers import ASYNC, BLOCKING
 from waypost._runtime.engine import Engine
 from waypost._runtime.environment import Environment
 from waypost._runtime.running import Runner
-from waypost._store import bulk, calls, copying, runs, situations
+from waypost._store import bulk, calls, copying, lines, runs, situations
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 from waypost._store.urls import Address
@@ -64,6 +64,7 @@ def rehearse(
             copying.write(tx, rows)
             runs.release(tx, run.id)
             runs.set_crashes(tx, run, 0)
+            lines.forget(tx, run.id)
             runs.set_interrupt(tx, run.id, None)
             calls.doubt_sending(tx, run.id)
             if bundle:

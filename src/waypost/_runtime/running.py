@@ -3,9 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from waypost._errors import (
@@ -19,17 +16,18 @@ from waypost._errors import (
 )
 from waypost._journal import report
 from waypost._journal.explanation import Situation
-from waypost._journal.records import MAX_CRASHES, Call, Run, check_id
-from waypost._journal.states import FINAL, Interrupt, Reason, State, Status
-from waypost._runtime import ending, hosts, winding_back
-from waypost._runtime.definitions import WorkflowDefinition, stored_bundle
+from waypost._journal.records import LAST_NUMBER, Run, check_id
+from waypost._journal.states import FINAL, Interrupt, Reason, Status
+from waypost._runtime import claiming, ending, hosts, winding_back
+from waypost._runtime.claiming import Claim
+from waypost._runtime.definitions import RunOptions, WorkflowDefinition, stored_bundle
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
-from waypost._runtime.engine import Engine, Lease
+from waypost._runtime.engine import Engine
 from waypost._runtime.execution import Execution
 from waypost._runtime.outcomes import Outcome, Sealed
 from waypost._runtime.signatures import Arguments
 from waypost._runtime.wakeups import Signal
-from waypost._store import calls, history, runs, situations
+from waypost._store import lines, runs, situations
 from waypost._store.transaction import Transaction
 
 _STOPS: dict[Status, type[RunStopped]] = {
@@ -39,16 +37,6 @@ _STOPS: dict[Status, type[RunStopped]] = {
     Status.CANCELLED: RunCancelled,
 }
 _LONGEST_POLL_SECONDS = 0.1
-
-_log = logging.getLogger("waypost")
-
-
-@dataclass
-class _Claim:
-    workflow: WorkflowDefinition
-    lease: Lease
-    input: bytes
-    recorded: list[Call]
 
 
 class Runner:
@@ -65,7 +53,7 @@ class Runner:
         run_id: str,
         arguments: Arguments | None,
         *,
-        bundle: Mapping[str, Any] | None = None,
+        options: RunOptions = RunOptions(),
         typed: str | None = None,
         engine: Engine | None = None,
     ) -> None:
@@ -78,7 +66,8 @@ class Runner:
             raise UsageError(f"{workflow.name} needs {min(missing)}, which is unrecorded; give the whole input again.")
         self._digests = [] if arguments is None else [workflow.fingerprint(arguments).digest, *filter(None, [typed])]
         self._input = None if arguments is None else workflow.store_arguments(arguments)
-        self._bundle = b"" if arguments is None else stored_bundle(workflow.home, bundle)
+        self._bundle = b"" if arguments is None else stored_bundle(workflow.home, options.bundle)
+        self._placement = {} if arguments is None else workflow.placement(arguments, options)
         self._engine = engine or workflow.home.engine()
         self._execution: Execution | None = None
         self._interrupted = False
@@ -89,24 +78,35 @@ class Runner:
 
     async def run(self) -> Any:
         engine, pause, watched = self._engine, 0.002, False
+        hope_until = engine.environment.now() + engine.patience_seconds
         while True:
             with engine.reserve(self._id) as free:
-                run, taken = engine.store.read(self._look)
+                run, taken = engine.store.read(self._look, snapshot=False)
                 if run and run.status is Status.COMPLETED:
                     return self._result(run)
                 # Whoever waited for another owner shares that owner's outcome, and does not try again after it.
                 if run and (_is_over(run) or (watched and run.status in _STOPS and run.owner is None)):
                     self._raise_if_stopped(engine.store.read(self._situation))
-                elif free and not taken and (outcome := await self._drive(run)):
+                elif run and run.behind:
+                    hope_until = self._wait_in_line(run, hope_until)
+                elif free and not taken and (outcome := await self._claim_and_drive(run)):
                     return outcome.value
             watched = True
             await self._driver.wait(Signal(), 0, pause)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
 
-    async def drive_once(self, seen: Run) -> Outcome | None:
-        """Drives the run if it is still as `seen` and free, and waits for nobody."""
-        with self._engine.reserve(self._id) as free:
-            return await self._drive(seen) if free else None
+    def _wait_in_line(self, run: Run, hope_until: float) -> float:
+        """It waits for as long as someone drives the run that is ahead."""
+        engine, now = self._engine, self._engine.environment.now()
+        ahead = engine.store.read(lambda tx: lines.first(tx, run.line or ""), snapshot=False)
+        if ahead is None or ahead.id == run.id or engine.store.is_owned(ahead, now):
+            return now + engine.patience_seconds
+        if now < hope_until:
+            return hope_until
+        message = (
+            f"Run {run.id} ({run.workflow}) is queued behind run {ahead.id}, which has its key and is {ahead.status}."
+        )
+        raise RunWaiting(message, run.id)
 
     def interrupt(self) -> Execution | None:
         """Stops the run at its next call, from another thread."""
@@ -139,63 +139,32 @@ class Runner:
             )
         return run
 
-    def _find_or_create(self, tx: Transaction) -> Run:
-        if run := self._find(tx):
-            return run
-        workflow = self._workflow
-        run = Run(
-            *(self._id, workflow.home.name, workflow.name, " ".join(self._digests), Status.QUEUED, tx.now, tx.now),
-            *(workflow.location, workflow.source_digest, workflow.version),
-        )
-        runs.create(tx, run, self._input or b"", self._bundle)
-        return run
+    def _new_run(self, tx: Transaction) -> Run:
+        return self._workflow.new_run(self._id, " ".join(self._digests), tx.now, self._placement)
 
-    def _claim(self, seen: Run | None, tx: Transaction) -> _Claim | Situation | None:
+    def _find_or_create(self, tx: Transaction) -> None:
+        if self._find(tx) is None:
+            lines.take_ticket(tx, run := self._new_run(tx))
+            runs.create(tx, run, self._input or b"", self._bundle)
+
+    def _claim(self, seen: Run | None, tx: Transaction) -> Claim | Situation | None:
         """Takes the run if it is as we saw it. A Situation says that it cannot be driven."""
-        run = self._find_or_create(tx)
+        if (run := self._find(tx)) is None:
+            return claiming.begin(tx, self._engine, self._workflow, self._new_run(tx), self._input or b"", self._bundle)
         if run.epoch != (seen.epoch if seen else 0) or self._engine.is_taken(run, tx.now) or run.status in FINAL:
             return None
-        lease = self._engine.take(tx, run)
-        if run.location != self._workflow.location:
-            runs.set_location(tx, run.id, self._workflow.location)
-        if run.status is Status.FAILED and run.detail.get("retry") and not run.interrupt:
-            history.retry(tx, run, history.AUTOMATIC)
-            lease.folded = []
-        # A cancel runs none of the workflow's code.
-        workflow = self._workflow if run.interrupt is Interrupt.CANCEL else self._workflow.at_version(run.version)
-        recorded = calls.load(tx, run.id, without=lease.folded)
-        if lease.folded and any(call.state is State.DAMAGED for call in recorded):
-            recorded = calls.load(tx, run.id)
-        damaged = [call for call in recorded if call.state is State.DAMAGED]
-        if beyond_repair := next((call for call in damaged if call.entry), None):
-            why = f"the record of call {beyond_repair.number} is not as it was written, and cannot be made again"
-            runs.set_status(tx, run.id, Status.BLOCKED, Reason.DAMAGED, {"why": why})
-        elif run.interrupt is Interrupt.PAUSE:
-            situations.set_paused(tx, run.id)
-        elif workflow is None:
-            why = f"it needs version {run.version!r} of {run.workflow}, which is not loaded"
-            runs.set_status(tx, run.id, Status.BLOCKED, Reason.VERSION_MISSING, {"why": why})
-        elif run.crashes >= MAX_CRASHES:
-            why = f"its process died {MAX_CRASHES} times in a row with no new outcome"
-            runs.set_status(tx, run.id, Status.BLOCKED, Reason.CRASH_LOOP, {"why": why})
-            runs.set_crashes(tx, run, MAX_CRASHES - 1)  # a person who runs it again gets one more try
-        else:
-            if damaged:
-                _log.warning("Run %s cannot use the record of call %s, which is damaged.", run.id, damaged[0].number)
-                history.recover(tx, run.id, recorded)
-                recorded = calls.load(tx, run.id)
-            runs.set_status(tx, run.id, Status.RUNNING)
-            return _Claim(workflow, lease, runs.input_of(tx, run.id), recorded)
-        lease.release(tx)
-        return self._situation(tx)
+        return claiming.claim(tx, self._engine, self._workflow, run)
 
-    async def _drive(self, seen: Run | None) -> Outcome | None:
-        """The run's result, or None if it is to be claimed anew. Raises for every other way to end."""
+    async def _claim_and_drive(self, seen: Run | None) -> Outcome | None:
         claim = await self._engine.commit(self._driver, functools.partial(self._claim, seen), "the claim of the run")
-        if not isinstance(claim, _Claim):
-            raise_pending_cancellation()
-            self._raise_if_stopped(claim)
-            return None
+        if isinstance(claim, Claim):
+            return await self.drive(claim)
+        raise_pending_cancellation()
+        self._raise_if_stopped(claim)
+        return None
+
+    async def drive(self, claim: Claim) -> Outcome | None:
+        """The run's result, or None if it is to be claimed anew. Raises for every other way to end."""
         self._engine.keep(claim.lease)
         execution = self._execution = Execution(claim.workflow, claim.lease, claim.recorded)
         if self._interrupted:
@@ -212,7 +181,7 @@ class Runner:
         self._raise_if_stopped(execution.situation, outcome.error)
         return None
 
-    async def _execute(self, execution: Execution, claim: _Claim) -> Outcome:
+    async def _execute(self, execution: Execution, claim: Claim) -> Outcome:
         driver, outcome = self._driver, Outcome()
         hosting = hosts.hosting_async_def if claim.workflow.is_async else hosts.hosting_def
         async with hosting(execution) as play:
@@ -230,7 +199,7 @@ class Runner:
                 await execution.leave(driver.firm())
         return outcome
 
-    async def _body(self, execution: Execution, claim: _Claim) -> "functools.partial[Any]":
+    async def _body(self, execution: Execution, claim: Claim) -> "functools.partial[Any]":
         workflow = claim.workflow
         try:
             workflow.home.codec.load(claim.lease.bundle)
@@ -261,5 +230,5 @@ class Runner:
 
 
 def _is_over(run: Run) -> bool:
-    undone = run.status is Status.FAILED and bool(run.detail.get("undone"))
+    undone = run.status is Status.FAILED and bool(run.detail.get("undone") or run.pruned_to == LAST_NUMBER)
     return run.status in FINAL or (undone and run.interrupt is not Interrupt.CANCEL)

@@ -161,7 +161,11 @@ class StepCall:
             if keep_value:
                 keep_value(tx)
 
-        await execution.write(self._driver, save, f"the outcome of {self._name}", progress=True)
+        subject = f"the outcome of {self._name}"
+        if earlier or keep_value or tries.has_news():
+            await execution.write(self._driver, save, subject, progress=True)
+        else:
+            await execution.append(self._driver, call, subject)
         return call, outcome
 
     async def _invoke(self, now: float) -> Outcome:

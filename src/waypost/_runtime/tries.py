@@ -48,7 +48,7 @@ class Tries:
             return None
 
         def claim_probe(tx: Transaction) -> tuple[bool, float | None]:
-            circuit = breakers.get(tx, app, breaker.name)
+            circuit = breakers.get_to_change(tx, app, breaker.name)
             if circuit.open_until and (probing := breaker._probing(circuit, tx.now, self.step.timeout_seconds)):
                 breakers.put(tx, app, breaker.name, probing)
                 return True, None
@@ -79,12 +79,16 @@ class Tries:
     def write_into(self, call: Call) -> None:
         call.args = blobs.pack({"failures": [*map(asdict, self.failures)]}) if self.failures else None
 
+    def has_news(self) -> bool:
+        return bool(self.step.breaker or self.tokens or self.cost)
+
     def save(self, tx: Transaction) -> None:
         """What the try has done to the breaker and the budget, in the commit of its outcome."""
         if (breaker := self.step.breaker) and self._reached_service:
-            before = breakers.get(tx, self.step.home.name, breaker.name)
-            if (after := breaker._after(before, self._error_class, tx.now, probe=self._probe)) != before:
-                breakers.put(tx, self.step.home.name, breaker.name, after)
+            after = functools.partial(breaker._after, error_class=self._error_class, now=tx.now, probe=self._probe)
+            where = tx, self.step.home.name, breaker.name
+            if after(seen := breakers.get(*where)) != seen:  # a call that changes nothing takes no lock
+                breakers.put(*where, after(breakers.get_to_change(*where)))
         if self.tokens or self.cost:
             _add_spending(self.execution, self.tokens, self.cost, tx)
 

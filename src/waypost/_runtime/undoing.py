@@ -7,10 +7,12 @@ from waypost._errors import Rejected, Undecodable, Unstorable
 from waypost._journal.records import Attempt, Call, Entry
 from waypost._journal.states import Kind, Reason, State
 from waypost._runtime import claims, parking, settling
+from waypost._runtime.context import Inside
 from waypost._runtime.delivery import Delivery
 from waypost._runtime.drivers import Driver
 from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.execution import Execution, Stillness
+from waypost._runtime.transactions import Transacting
 from waypost._store import calls
 from waypost._store.transaction import Transaction
 
@@ -102,6 +104,13 @@ async def _send(
         return call
 
     with execution.unfinished, execution.in_flight:
+        if definition and definition.is_transaction and args:
+            inside = Inside(f"the transaction {name}", execution, execution.lease)
+            transacting = Transacting(
+                execution, definition, lambda: definition.restore_arguments(args, {})[0], intend, inside
+            )
+            delivery = Delivery(driver, execution, definition, target, {}, execution.lease)
+            return await settling.attempt(delivery, transacting.commit(driver)) or target
         call = await execution.write(driver, intend, f"the intent of {name}")
         if definition and call.state is State.SENDING:
             delivery = Delivery(driver, execution, definition, call, {}, execution.lease)

@@ -116,7 +116,7 @@ class _Mailbox:
         while call.state not in _OVER:
             if self._next() is None:
                 wait = Wait(Reason.MESSAGE, f"it needs a message on {call.name}", call.number, self._until)
-                await parking.park(self._driver, execution, wait, self._next)
+                await parking.park(self._driver, execution, wait, self._branch.check_open, self._next)
             message = self._next()
             await _race_fairly(self._driver, self._branch, message.sent_at if message else self._until or 0)
             with execution.in_flight:

@@ -1,126 +1,170 @@
-"""Drives an app's runs that are queued, due or orphaned."""
+"""Drives the runs of some apps that are queued, due or orphaned."""
 
 import asyncio
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Iterator, Sequence
 
 from waypost._errors import RunStopped, StoreError, WaypostError
-from waypost._journal.records import Run
-from waypost._journal.states import Status
-from waypost._runtime.definitions import Home, WorkflowDefinition
-from waypost._runtime.drivers import ASYNC, BLOCKING
+from waypost._journal import report
+from waypost._runtime.claiming import Claim
+from waypost._runtime.definitions import Home
+from waypost._runtime.dispatching import ISOLATION_SECONDS, Dispatcher, Taken
+from waypost._runtime.drivers import ASYNC, BLOCKING, raise_pending_cancellation
+from waypost._runtime.engine import Lease
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.running import Runner
-from waypost._store import runs
-from waypost._store.transaction import Transaction
+from waypost._runtime.upkeep import Upkeep
 
 _POLL_SECONDS = 0.1
 _REST_SECONDS = 1
-_ISOLATION_SECONDS = 30
-_Key: TypeAlias = tuple[int, str]
 
 _log = logging.getLogger("waypost")
 
 
-def drivable(home: Home) -> dict[tuple[str, str], WorkflowDefinition]:
-    """By name and version, with the one-call workflows of standalone effects."""
-    declared = [getattr(definition, "alone", definition) for definition in list(home.definitions.values())]
-    return {(found.name, found.version): found for found in declared if isinstance(found, WorkflowDefinition)}
-
-
 class Worker:
-    def __init__(self, homes: Sequence[Home], concurrency: int) -> None:
-        self._homes = homes
+    def __init__(
+        self, homes: Sequence[Home], concurrency: int, queues: Collection[str] | None = None, grace_seconds: float = 0
+    ) -> None:
+        self._dispatchers = [Dispatcher(home, queues) for home in homes]
         self._concurrency = concurrency
-        self._driving: dict[_Key, asyncio.Task[None]] = {}
-        self._suspected_since: dict[_Key, float] = {}
+        self._grace_seconds = grace_seconds
+        self._driving: dict[asyncio.Task[None], Lease] = {}
+        self._isolated: tuple[Lease, float] | None = None
+        self._woken = asyncio.Event()
+        self._stopping = False
+        self._trouble: str | None = None
+
+    def stop(self) -> None:
+        """Takes no more runs, and hands each back at its next call."""
+        self._stopping = True
+        self._woken.set()
 
     async def work(self, *, drain: bool) -> None:
-        """Works until it is cancelled, or with `drain` until nothing is ready. Its runs are left resumable."""
+        """Works until it is stopped or cancelled, or with `drain` until nothing is ready. Its runs stay resumable."""
+        upkeeps = [Upkeep(dispatcher, self._concurrency) for dispatcher in self._dispatchers]
         try:
-            while self._start_due() or self._driving or not drain:
-                idle = asyncio.create_task(asyncio.sleep(_POLL_SECONDS))
-                await asyncio.wait([idle, *self._driving.values()], return_when=asyncio.FIRST_COMPLETED)
-                idle.cancel()
+            with self._watching(upkeeps, drain):
+                while not self._stopping:
+                    self._woken.clear()
+                    last_look = drain and not self._driving
+                    if await self._start_ready(thorough=last_look):
+                        await asyncio.sleep(0)
+                    elif last_look and self._trouble is None:
+                        break
+                    else:
+                        await self._rest(_POLL_SECONDS if self._trouble is None else _REST_SECONDS)
+                await self._hand_back()
         finally:
-            for task in self._driving.values():
+            await asyncio.sleep(0)  # a task that is cancelled before it has begun would not give its run up
+            for task in self._driving:
                 task.cancel()
             if self._driving:
-                await asyncio.wait(list(self._driving.values()))
+                await asyncio.wait(self._driving)
+            for upkeep in upkeeps:
+                await ASYNC.offload(upkeep.finish)
 
-    def _start_due(self) -> bool:
-        """A run whose last owner died may be what killed it, so until it makes progress it gets no company."""
-        found = [entry for home in self._homes for entry in self._due(home)]
-        now = time.monotonic()
-        suspects = [key for key, run, _ in found if run.crashes and run.status is Status.RUNNING]
-        self._suspected_since = {key: self._suspected_since.get(key, now) for key in suspects}
-        started = False
-        for key, run, workflow in sorted(
-            found, key=lambda entry: (entry[0] not in self._driving, entry[0] not in suspects)
-        ):
-            isolated = key in suspects and now < self._suspected_since[key] + _ISOLATION_SECONDS
-            if key not in self._driving and len(self._driving) < (1 if isolated else self._concurrency):
-                self._driving[key] = asyncio.create_task(self._drive(key, run, workflow))
-                self._suspected_since[key], started = now, True
-            if isolated:
-                break
+    @contextlib.contextmanager
+    def _watching(self, upkeeps: list[Upkeep], drain: bool) -> Iterator[None]:
+        loop, stop = asyncio.get_running_loop(), threading.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._woken.set)
+
+        for upkeep in upkeeps:
+            upkeep.start(wake, stop, pruning=not drain)
+        try:
+            yield
+        finally:
+            stop.set()
+
+    async def _rest(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+
+    async def _hand_back(self) -> None:
+        for lease in self._driving.values():
+            lease.yielding = True
+        if self._driving:
+            _log.info("Stopping: %s runs finish their present calls.", len(self._driving))
+            await asyncio.wait(self._driving, timeout=self._grace_seconds)
+
+    def _room(self) -> int:
+        """A suspect run has no company until it has made progress."""
+        if self._isolated:
+            lease, until = self._isolated
+            if lease in self._driving.values() and not lease.progressed and time.monotonic() < until:
+                return 0
+        return self._concurrency - len(self._driving)
+
+    async def _start_ready(self, *, thorough: bool) -> bool:
+        started, trouble = False, None
+        self._dispatchers.append(self._dispatchers.pop(0))  # so that no app always comes first
+        for dispatcher in [each for each in self._dispatchers if each.wants_solitude] or self._dispatchers:
+            try:
+                room = self._room()
+                for taken in await dispatcher.take(room, idle=not self._driving, thorough=thorough) if room else ():
+                    self._start(dispatcher.home, taken)
+                    started = True
+            except StoreError as error:
+                trouble = str(error)
+            raise_pending_cancellation()
+        if trouble != self._trouble:
+            _log.warning("%s", f"{trouble} The worker keeps trying." if trouble else "The store is back.")
+        self._trouble = trouble
         return started
 
-    def _due(self, home: Home) -> list[tuple[_Key, Run, WorkflowDefinition]]:
-        """With those that this worker is driving."""
+    def _start(self, home: Home, taken: Taken) -> None:
         engine = home.engine()
-        known = {key: w for key, w in drivable(home).items() if not w.unrecorded.intersection(w.signature.required)}
+        if not isinstance(taken.claim, Claim):
+            engine.unreserve(taken.run.id)
+            _log.info("%s", report.alert(taken.claim).partition("\n")[0])
+            return
+        engine.keep(lease := taken.claim.lease)
+        task = asyncio.create_task(self._drive(taken.claim))
+        self._driving[task] = lease
+        if taken.isolated:
+            self._isolated = lease, time.monotonic() + ISOLATION_SECONDS
+        task.add_done_callback(self._end)
 
-        def is_mine_or_free(run: Run, now: float) -> bool:
-            return (id(home), run.id) in self._driving or not (engine.is_taken(run, now) or engine.is_reserved(run.id))
+    def _end(self, task: "asyncio.Task[None]") -> None:
+        lease = self._driving.pop(task)
+        lease.engine.unreserve(lease.run_id)
+        self._woken.set()
 
-        def find(tx: Transaction) -> list[Run]:
-            found = runs.due(tx, home.name, list(known), 2 * self._concurrency) if known else []
-            return [run for run in found if is_mine_or_free(run, tx.now)]
-
+    async def _drive(self, claim: Claim) -> None:
+        run_id, is_async = claim.lease.run_id, claim.workflow.is_async
         try:
-            by_name = {name: workflow for (name, _), workflow in known.items()}  # the run picks its own version
-            return [((id(home), run.id), run, by_name[run.workflow]) for run in engine.store.read(find)]
-        except StoreError as error:
-            _log.warning("%s", error)
-            return []
-
-    async def _drive(self, key: _Key, run: Run, workflow: WorkflowDefinition) -> None:
-        try:
-            outcome: object
-            if workflow.is_async:
-                outcome = await Runner(ASYNC, workflow, run.id, None).drive_once(run)
-            else:
-                outcome = await _in_thread(Runner(BLOCKING, workflow, run.id, None), run)
-            if outcome:
-                _log.info("Run %s (%s) completed.", run.id, run.workflow)
+            runner = Runner(ASYNC if is_async else BLOCKING, claim.workflow, run_id, None)
+            if await (runner.drive(claim) if is_async else _in_thread(runner, claim)):
+                _log.info("Run %s (%s) completed.", run_id, claim.workflow.name)
         except RunStopped as stopped:
             _log.info("%s", str(stopped).partition("\n")[0])
         except (WaypostError, SystemExit) as error:
-            _log.warning("Run %s was interrupted: %r", run.id, error)
+            _log.warning("Run %s was interrupted: %r", run_id, error)
             await asyncio.sleep(_REST_SECONDS)
-        finally:
-            del self._driving[key]
 
 
-async def _in_thread(runner: Runner, run: Run) -> object:
+async def _in_thread(runner: Runner, claim: Claim) -> object:
     """Cancelling this stops the run at its next call, and waits only for an effect that is being sent."""
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[Outcome] = loop.create_future()
 
     def drive() -> None:
         try:
-            outcome = Outcome(BLOCKING.run(runner.drive_once(run)))
+            outcome = Outcome(BLOCKING.run(runner.drive(claim)))
         except BaseException as error:
             outcome = Outcome(error=error)
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(ended.set_result, outcome)
 
-    threading.Thread(target=drive, name=f"waypost-{run.id}", daemon=True).start()
+    threading.Thread(target=drive, name=f"waypost-{claim.lease.run_id}", daemon=True).start()
     try:
         return (await asyncio.shield(ended)).unwrap()
     except asyncio.CancelledError:

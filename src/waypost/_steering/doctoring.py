@@ -1,7 +1,6 @@
 """`waypost doctor`: what is wrong with a store, or may become so."""
 
 import functools
-import sqlite3
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,7 +13,6 @@ from waypost._store import bulk, calls, runs
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
-_SAFE_SQLITE = (3, 51, 3)
 _NEGLECTED_SECONDS = 300
 
 
@@ -32,14 +30,11 @@ class Symptom:
 def examine(store: Store) -> list[Symptom]:
     symptoms = []
     try:
-        symptoms += [Symptom("error", None, f"SQLite reports: {problem}") for problem in store.examine()]
+        symptoms += [Symptom(severity, None, text) for severity, text in store.database.examine()]
         for run in store.read(lambda tx: runs.newest(tx, None, None)):  # one snapshot each, so as not to hold the log
             symptoms += store.read(functools.partial(_of_run, store, run))
     except StoreError as error:
         symptoms.append(Symptom("error", None, str(error)))
-    if sqlite3.sqlite_version_info < _SAFE_SQLITE:
-        advice = "is reported to have a rare fault with several writers; unless yours has the fix, use 3.51.3 or newer"
-        symptoms.append(Symptom("warning", None, f"SQLite {sqlite3.sqlite_version} {advice}."))
     return symptoms
 
 
@@ -63,7 +58,7 @@ def _is_damaged(tx: Transaction, call: Call) -> bool:
 
 
 def _troubles(store: Store, run: Run, now: float) -> Iterator[str]:
-    ready_since = run.updated_at if run.status is Status.QUEUED else run.wake_at
+    ready_since = run.updated_at if run.status is Status.QUEUED and not run.behind else run.wake_at
     if run.status is Status.BLOCKED:
         yield f"has been blocked ({run.reason}) since {clock(run.updated_at)}"
     elif run.status is Status.RUNNING and not store.is_owned(run, now):

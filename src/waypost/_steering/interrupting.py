@@ -1,13 +1,17 @@
 """Pausing, resuming and cancelling. A live run sees these at its next call."""
 
+from dataclasses import replace
+
 from waypost._errors import UsageError
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Event
-from waypost._journal.states import FINAL, Interrupt, Reason, State, Status
+from waypost._journal.states import ENDED, FINAL, Interrupt, Reason, State, Status
 from waypost._steering.resolving import take_from_owner
-from waypost._store import calls, history, runs, situations
+from waypost._store import calls, history, lines, runs, situations
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
+
+_HELD_IN_CANCEL = "hold of a cancel"
 
 
 def _ask(tx: Transaction, situation: Situation, interrupt: Interrupt | None, event: Event) -> None:
@@ -36,7 +40,7 @@ def resume(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
     situation = _load(tx, store, run_id)
     if situation.run.interrupt is not Interrupt.PAUSE or situation.run.status in FINAL:
         raise UsageError(f"Run {run_id} is not paused; `waypost explain` says how to drive it on.")
-    _ask(tx, situation, None, event)
+    _ask(tx, situation, Interrupt.CANCEL if _paused_by(tx, run_id) == _HELD_IN_CANCEL else None, event)
     if situation.run.reason is Reason.PAUSED:
         runs.set_status(tx, run_id, Status.QUEUED)
 
@@ -62,3 +66,33 @@ def cancel(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
     else:  # no code is needed
         calls.close_all(tx, run_id)
         runs.set_status(tx, run_id, Status.CANCELLED)
+        lines.leave_if_ended(tx, run_id, run.line)
+
+
+def hold(tx: Transaction, store: Store, event: Event) -> list[str]:
+    """Pauses every unfinished run. Not even a cancel goes on, as its undos are effects too."""
+    held = []
+    for seen in [run for status in Status if status not in ENDED for run in runs.newest(tx, status, None)]:
+        situation = _load(tx, store, seen.id)
+        if situation.run.status not in ENDED and situation.run.interrupt is not Interrupt.PAUSE:
+            cancelling = situation.run.interrupt is Interrupt.CANCEL
+            _ask(tx, situation, Interrupt.PAUSE, replace(event, action=_HELD_IN_CANCEL) if cancelling else event)
+            runs.nudge(tx, situation.run)
+            if not situation.live and situation.run.status is not Status.BLOCKED:
+                situations.set_paused(tx, seen.id, "it is held until a person has checked it")
+            held.append(seen.id)
+    return sorted(held)
+
+
+def release(tx: Transaction, store: Store, event: Event) -> list[str]:
+    """Resumes the runs that `hold` paused, and no others."""
+    paused = [run for status in Status if status not in ENDED for run in runs.newest(tx, status, None)]
+    held = [run.id for run in paused if run.interrupt is Interrupt.PAUSE and _paused_by(tx, run.id) != "pause"]
+    for run_id in held:
+        resume(tx, store, run_id, event)
+    return sorted(held)
+
+
+def _paused_by(tx: Transaction, run_id: str) -> str | None:
+    actions = [event.action for event in history.load(tx, run_id)]
+    return next((action for action in reversed(actions) if action in ("pause", "hold", _HELD_IN_CANCEL)), None)

@@ -10,7 +10,7 @@ from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.records import Call, Event, Run
 from waypost._journal.states import Interrupt, Kind, State, Status
 from waypost._steering.resolving import take_from_owner
-from waypost._store import calls, history, runs, situations
+from waypost._store import calls, history, lines, runs, situations
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -112,10 +112,14 @@ def rewind(
         raise UsageError(f"Run {run_id} is being driven; stop it, or use `waypost pause`, before you rewind it.")
     if run.interrupt is Interrupt.CANCEL and run.status is not Status.CANCELLED:
         raise UsageError(f"Run {run_id} is being cancelled; drive it to its end before you rewind it.")
+    if situation.is_pruned:
+        raise UsageError(f"The journal of run {run_id} has been pruned, so it cannot be rewound.")
     if not dry_run:
         take_from_owner(tx, situation)
     recorded = calls.load(tx, run_id)
     plan = _plan(run, recorded, before, checkpoint)
+    if plan.before <= run.pruned_to:
+        raise UsageError(f"Run {run_id} has been pruned up to checkpoint {run.pruned_to}, and cannot go back further.")
     if plan.unsettled_undos:
         raise UsageError(
             f"The undo in call {plan.unsettled_undos[0].number} of run {run_id} is in doubt; settle it first."
@@ -129,6 +133,7 @@ def rewind(
     if not dry_run:
         history.rewind(tx, run_id, plan, event, undo=undo, allow_new=allow_new)
         runs.set_crashes(tx, run, 0)
+        lines.rejoin(tx, run)
         if run.interrupt is Interrupt.PAUSE and run.status is not Status.COMPLETED:
             situations.set_paused(tx, run_id)
         else:

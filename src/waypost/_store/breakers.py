@@ -9,6 +9,11 @@ def get(tx: Transaction, app: str, name: str) -> Circuit:
     return Circuit(*tx.execute(sql, (escape(app), escape(name))).fetchone() or ())
 
 
+def get_to_change(tx: Transaction, app: str, name: str) -> Circuit:
+    tx.lock(f"breaker {escape(app)} {escape(name)}")
+    return get(tx, app, name)
+
+
 def put(tx: Transaction, app: str, name: str, circuit: Circuit) -> None:
     tx.execute(
         "INSERT INTO waypost_breakers VALUES (?, ?, ?, ?) ON CONFLICT (app, name) "

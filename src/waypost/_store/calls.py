@@ -8,10 +8,10 @@ from zlib import crc32
 
 from waypost._errors import Denied
 from waypost._journal.checkpoints import Span, gaps
-from waypost._journal.records import Approval, Attempt, Call, Decision, Entry
-from waypost._journal.states import UNSENT, Kind, State, check_move
-from waypost._store import bulk
-from waypost._store.transaction import Transaction, escape, unescape
+from waypost._journal.records import LAST_NUMBER, Approval, Attempt, Call, Decision, Entry
+from waypost._journal.states import UNSENT, Interrupt, Kind, State, check_move
+from waypost._store import bulk, runs
+from waypost._store.transaction import REPEATABLE, Rows, Transaction, escape, unescape
 from waypost._values.codec import Codec
 
 _FIELDS = (
@@ -24,7 +24,13 @@ _IS_LARGE = "entry IS NULL AND state = 'done' AND (length(outcome) >= 8192 OR bl
 _REPORTED = (
     f"{_FIELDS}, CASE WHEN {_IS_LARGE} THEN NULL ELSE checksum END, CASE WHEN {_IS_LARGE} THEN NULL ELSE outcome END"
 )
-_INSERT = f"INSERT INTO waypost_calls (run, {_WHOLE}, taken_from, blob_digest) VALUES ({', '.join('?' * 20)})"
+_INTO = f"INSERT INTO waypost_calls (run, {_WHOLE}, taken_from, blob_digest)"
+_INSERT = f"{_INTO} VALUES ({', '.join('?' * 20)})"
+_APPEND = (
+    f"{REPEATABLE}WITH held AS (UPDATE waypost_runs SET crashes = 0 WHERE id = ? AND epoch = ? RETURNING interrupt), "
+    f"added AS ({_INTO} SELECT {', '.join('?' * 20)} FROM held ON CONFLICT (run, number) DO NOTHING) "
+    "SELECT interrupt FROM held"
+)
 _SELECT = f"SELECT {_WHOLE} FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
 _IS_OPEN = "state IN ('sending', 'awaiting_approval', 'approved', 'waiting', 'running', 'retrying')"
 """Word for word the condition of an index, which SQLite would not use otherwise."""
@@ -98,11 +104,17 @@ def load(tx: Transaction, run_id: str, *, large_results: bool = True, without: I
 
 
 def load_with_set_aside(
-    tx: Transaction, run_id: str, first: int = 1, last: int = 2**31 - 1
+    tx: Transaction, run_id: str, first: int = 1, last: int = LAST_NUMBER
 ) -> list[tuple[Call, int | None]]:
     """Every call that the run has made, each with the branch whose start set it aside."""
     sql = f"SELECT {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? AND number BETWEEN ? AND ? ORDER BY number"
     return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id, first, last)).fetchall()]
+
+
+def load_journal(tx: Transaction, run_id: str) -> list[tuple[Call, int | None]]:
+    """`load_with_set_aside` without the ledger."""
+    sql = f"SELECT {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? AND entry IS NULL ORDER BY number"
+    return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id,))]
 
 
 def newest_checkpoint(tx: Transaction, run_id: str) -> Call | None:
@@ -139,12 +151,14 @@ def last_read(tx: Transaction, run_id: str, name: str, digest: str, before: int)
 
 def holder(tx: Transaction, once_key: str) -> tuple[str, Call] | None:
     """The run and the effect that hold a `once_per` key."""
-    row = tx.execute(f"SELECT run, {_WHOLE} FROM waypost_calls WHERE once_key = ?", (once_key,)).fetchone()
+    sql = f"SELECT run, {_WHOLE} FROM waypost_calls WHERE once_key = ?{tx.for_update}"
+    row = tx.execute(sql, (once_key,)).fetchone()
     return (row[0], _call(row[1:])) if row else None
 
 
 def takers(tx: Transaction, run_id: str, number: int) -> list[str]:
-    """The other runs that took this effect's result through `once_per`."""
+    """The other runs that took this effect's result through `once_per`. In a write, none can until the commit."""
+    tx.execute(f"SELECT 1 FROM waypost_calls WHERE run = ? AND number = ?{tx.for_update}", (run_id, number))
     sql = "SELECT DISTINCT run FROM waypost_calls WHERE taken_from = ? AND run != ? AND set_aside IS NULL ORDER BY run"
     return [taker for (taker,) in tx.execute(sql, (f"{number} {run_id}", run_id)).fetchall()]
 
@@ -168,18 +182,47 @@ def last_used(tx: Transaction, run_id: str, without: Iterable[Span] = ()) -> tup
     return max(row[0] or 0 for row in rows), max(row[1] or 0 for row in rows)
 
 
+def _row(run_id: str, call: Call) -> tuple[Any, ...]:
+    entry = _entry_text(call)
+    return (
+        *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
+        *(str(call.state), call.at, call.compared, call.args, call.position, int(call.excused), call.once_key),
+        *(entry, _checksum_of(call, entry), call.outcome, _taken_from(call), bulk.digest_in(call.outcome)),
+    )
+
+
 def insert(tx: Transaction, run_id: str, call: Call) -> None:
     if call.entry:
         check_move(None, call.state)
-    entry = _entry_text(call)
-    tx.execute(
-        _INSERT,
-        (
-            *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
-            *(str(call.state), call.at, call.compared, call.args, call.position, int(call.excused), call.once_key),
-            *(entry, _checksum_of(call, entry), call.outcome, _taken_from(call), bulk.digest_in(call.outcome)),
-        ),
-    )
+    tx.execute(_INSERT, _row(run_id, call))
+
+
+class Append:
+    """The commonest unit of work: the fence, and a step's record. On a server it is one statement, and repeatable."""
+
+    __slots__ = ("_answer", "_epoch", "_interrupt", "_row")
+
+    repeatable = True
+
+    def __init__(self, run_id: str, epoch: int, call: Call) -> None:
+        self._row, self._epoch = _row(run_id, call), epoch
+        self._answer: Rows | None = None
+        self._interrupt: Interrupt | None = None
+
+    def __call__(self, tx: Transaction) -> None:
+        if tx.pipelined:
+            self._answer = tx.execute(_APPEND, (self._row[0], self._epoch, *self._row))
+        else:
+            self._interrupt = runs.hold(tx, self._row[0], self._epoch, progress=True)
+            tx.execute(_INSERT, self._row)
+
+    def interrupt(self) -> Interrupt | None:
+        """What the fence said, once this is committed. Raises Superseded if nothing was recorded."""
+        if self._answer is None:
+            return self._interrupt
+        if (row := self._answer.fetchone()) is None:
+            raise runs.Superseded
+        return Interrupt(row[0]) if row[0] else None
 
 
 def update(tx: Transaction, run_id: str, call: Call) -> None:

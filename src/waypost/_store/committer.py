@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any, Generic, TypeVar
 
 from waypost._errors import StoreError
-from waypost._store.sqlite import Busy, SQLite
+from waypost._store.database import Busy, Database, Indigestible
 from waypost._store.transaction import Transaction, Work
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class _Refused(Exception):
 
 
 class Committer:
-    def __init__(self, database: SQLite) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
         self._queue: list[Job[Any]] = []
         self._lock = threading.Lock()
@@ -91,7 +91,11 @@ class Committer:
                 continue
             except Exception as error:
                 for job in batch:
-                    job.error = StoreError(str(error))
+                    if isinstance(error, Indigestible) and len(batch) > 1:  # it is not known whose that was
+                        self._commit([job])
+                    else:
+                        job.error = StoreError(str(error))
+                break
         return None
 
 

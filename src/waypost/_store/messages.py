@@ -1,12 +1,20 @@
 """The SQL for messages. Each belongs to a top-level run, and may be addressed to the scope of one of its children."""
 
+import json
+from hashlib import blake2b
+
 from waypost._journal.records import Message
 from waypost._store.transaction import Transaction, escape, unescape
 
 
+def _sender(topic: str, scope: str, sender_id: str) -> str:
+    """A digest, as the three together could be too long for an index."""
+    return blake2b(json.dumps([topic, scope, sender_id]).encode(), digest_size=16).hexdigest()
+
+
 def was_sent(tx: Transaction, run_id: str, topic: str, scope: str, sender_id: str) -> bool:
-    sql = "SELECT 1 FROM waypost_messages WHERE run = ? AND topic = ? AND scope = ? AND sender_id = ?"
-    return tx.execute(sql, (run_id, escape(topic), scope, escape(sender_id))).fetchone() is not None
+    sql = "SELECT 1 FROM waypost_messages WHERE run = ? AND sender_id = ?"
+    return tx.execute(sql, (run_id, _sender(topic, scope, sender_id))).fetchone() is not None
 
 
 def add(tx: Transaction, run_id: str, topic: str, scope: str, sender_id: str | None, value: bytes) -> None:
@@ -14,7 +22,7 @@ def add(tx: Transaction, run_id: str, topic: str, scope: str, sender_id: str | N
     tx.execute(
         "INSERT INTO waypost_messages (run, number, topic, scope, sender_id, sent_at, value) "
         "VALUES (?, ?, ?, ?, ?, ?, ?)",
-        (run_id, (last or 0) + 1, escape(topic), scope, sender_id and escape(sender_id), tx.now, value),
+        (run_id, (last or 0) + 1, escape(topic), scope, sender_id and _sender(topic, scope, sender_id), tx.now, value),
     )
 
 

@@ -18,7 +18,7 @@ _FIRST = (
         source_digest TEXT NOT NULL,
         version TEXT NOT NULL,
         interrupt TEXT,
-        nudged INTEGER NOT NULL,
+        nudged BIGINT NOT NULL,
         reason TEXT,
         detail TEXT,
         wake_at DOUBLE PRECISION,
@@ -28,10 +28,21 @@ _FIRST = (
         crashes INTEGER NOT NULL,
         tokens BIGINT NOT NULL DEFAULT 0,
         cost TEXT NOT NULL DEFAULT '0',
+        queue TEXT NOT NULL,
+        priority INTEGER NOT NULL,
+        line TEXT,
+        ticket BIGINT,
+        behind INTEGER NOT NULL DEFAULT 0,
+        pruned_to INTEGER NOT NULL DEFAULT 0,
         outcome BLOB
     )""",
     "CREATE INDEX waypost_runs_by_status ON waypost_runs (status, created_at)",
-    "CREATE INDEX waypost_runs_by_wake_at ON waypost_runs (wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX waypost_runs_by_wake_at ON waypost_runs (app, wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX waypost_runs_ready ON waypost_runs (app, queue, priority DESC, created_at) "
+    "WHERE status = 'queued' AND behind = 0",
+    "CREATE INDEX waypost_runs_lines ON waypost_runs (line, ticket) WHERE ticket IS NOT NULL",
+    "CREATE INDEX waypost_runs_ended ON waypost_runs (pruned_to, updated_at) "
+    "WHERE status IN ('completed', 'failed', 'cancelled')",
     # Apart from the run's row, which every write has to touch.
     "CREATE TABLE waypost_inputs (run TEXT NOT NULL PRIMARY KEY, bundle TEXT NOT NULL, args BLOB NOT NULL)",
     "CREATE TABLE waypost_bundles (digest TEXT NOT NULL PRIMARY KEY, value BLOB NOT NULL)",
@@ -82,15 +93,24 @@ _FIRST = (
         value BLOB NOT NULL,
         PRIMARY KEY (run, number)
     )""",
-    "CREATE INDEX waypost_messages_unread ON waypost_messages (run, topic, number) WHERE read_by IS NULL",
-    "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, topic, scope, sender_id) "
-    "WHERE sender_id IS NOT NULL",
+    "CREATE INDEX waypost_messages_unread ON waypost_messages (run, number) WHERE read_by IS NULL",
+    "CREATE UNIQUE INDEX waypost_messages_sent ON waypost_messages (run, sender_id) WHERE sender_id IS NOT NULL",
     """CREATE TABLE waypost_breakers (
         app TEXT NOT NULL,
         name TEXT NOT NULL,
         failures INTEGER NOT NULL,
         open_until DOUBLE PRECISION,
         PRIMARY KEY (app, name)
+    )""",
+    """CREATE TABLE waypost_workers (
+        id TEXT NOT NULL PRIMARY KEY,
+        live_until DOUBLE PRECISION NOT NULL,
+        about TEXT NOT NULL
+    )""",
+    """CREATE TABLE waypost_receipts (
+        token TEXT NOT NULL PRIMARY KEY,
+        committed INTEGER NOT NULL,
+        at DOUBLE PRECISION NOT NULL
     )""",
     """CREATE TABLE waypost_history (
         run TEXT NOT NULL,
@@ -115,8 +135,8 @@ def stored_version(tx: Transaction, store: str) -> int:
     return row[0]
 
 
-def migrate(tx: Transaction, version: int) -> None:
-    for change in CHANGES[version:]:
+def migrate(tx: Transaction, version: int, to: int | None = None) -> None:
+    for change in CHANGES[version:to]:
         for statement in change:
             tx.execute(statement)
-    tx.execute("UPDATE waypost_schema SET version = ?", (len(CHANGES),))
+    tx.execute("UPDATE waypost_schema SET version = ?", (to or len(CHANGES),))

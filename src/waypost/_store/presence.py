@@ -1,27 +1,46 @@
 """Shows at once that an owner on this machine has died, so that a restart need not wait for its lease.
 
-Each owner holds a lock on a file of its own beside the store, and the system drops the lock when the process ends.
+Each owner holds a lock on a file of its own, and the system drops the lock when the process ends.
 The files sit in a directory with a random name that is part of each owner's name. Where that directory is absent
-(the store was moved, or the owner is elsewhere), nothing is known, and the lease decides.
+(the store was moved, or the owner is elsewhere), nothing is known, and the lease decides. That directory is beside a
+SQLite store, and for PostgreSQL among the temporary files.
 """
 
 import contextlib
 import os
 import socket
 import sys
+import tempfile
 import weakref
+from hashlib import blake2b
 from pathlib import Path
 
 from waypost._errors import StoreError
+from waypost._store.urls import Address
 
 if sys.platform != "win32":
     import fcntl
 
 
 class Presence:
-    def __init__(self, store: Path | None) -> None:
-        self._root = Path(f"{store}-owners") if store and sys.platform != "win32" else None
+    def __init__(self, root: Path | None, *, temporary: bool = False) -> None:
+        self._root = root if sys.platform != "win32" else None
+        self._temporary = temporary
         self._leave: weakref.finalize[[Path, int, int], Presence] | None = None
+
+    @classmethod
+    def of(cls, address: Address) -> "Presence":
+        if address.server is None or sys.platform == "win32":
+            return cls(Path(f"{address.path}-owners") if address.path else None)
+        # Containers that are made from one image share its temporary files, but not its name.
+        host = blake2b(socket.gethostname().encode(), digest_size=4).hexdigest()
+        try:
+            root = Path(tempfile.gettempdir(), f"waypost-owners-{os.getuid()}-{host}")
+            root.mkdir(mode=0o700, exist_ok=True)
+            usable = root.lstat().st_uid == os.getuid() and os.access(root, os.W_OK)
+        except OSError:
+            usable = False
+        return cls(root if usable else None, temporary=True)
 
     def enter(self, token: str) -> str:
         """Makes this process an owner, and returns its name: a place, a space, and words for people."""
@@ -34,7 +53,7 @@ class Presence:
         return f"{place} process {os.getpid()} on {socket.gethostname()}"
 
     def _lock_file(self, root: Path, token: str) -> str:
-        root.mkdir(exist_ok=True)
+        root.mkdir(mode=0o700 if self._temporary else 0o777, exist_ok=True)
         site = next((entry for entry in root.iterdir() if entry.is_dir()), root / token)
         site.mkdir(exist_ok=True)
         for other in site.glob("*.lock"):
@@ -56,11 +75,23 @@ class Presence:
         if self._root is None:
             return False
         file = self._root / f"{owner.partition(' ')[0]}.lock"
+        if self._temporary and not file.exists() and _exists(owner.split(" ")[2]):  # a cleaner may have removed it
+            return False
         return _is_free(file) and file.parent.is_dir()
 
     def leave(self) -> None:
         if self._leave:
             self._leave()
+
+
+def _exists(pid: str) -> bool:
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return False
+    except (OSError, ValueError):
+        pass
+    return True
 
 
 def _is_free(file: Path) -> bool:

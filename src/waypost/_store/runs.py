@@ -1,6 +1,7 @@
 """The SQL for runs."""
 
 import json
+from collections.abc import Iterable
 from decimal import Decimal
 from hashlib import blake2b
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 from waypost._errors import StoreError
 from waypost._journal.records import Run
 from waypost._journal.states import Interrupt, Reason, Status
-from waypost._store.transaction import Transaction, escape, unescape
+from waypost._store.transaction import REPEATABLE, Transaction, escape, unescape
 
-_FIELDS = (
+FIELDS = (
     "id, app, workflow, input_digest, status, created_at, updated_at, location, source_digest, version, interrupt, "
-    "reason, detail, wake_at, owner, epoch, lease_until, crashes, tokens, cost"
+    "reason, detail, wake_at, owner, epoch, lease_until, crashes, tokens, cost, "
+    "queue, priority, line, ticket, behind, pruned_to"
 )
-_NAMES = [*_FIELDS.split(", "), "outcome"]
+_NAMES = [*FIELDS.split(", "), "outcome"]
 
 
 class Superseded(Exception):
     """The run's epoch has moved on: someone else has claimed or changed it."""
 
 
-def _run(row: Any) -> Run:
+def from_row(row: Any) -> Run:
     run = Run(**dict(zip(_NAMES, row, strict=True)))
     try:
         run.app, run.workflow, run.location, run.version = map(
@@ -38,41 +40,33 @@ def _run(row: Any) -> Run:
 
 
 def get(tx: Transaction, run_id: str) -> Run | None:
-    row = tx.execute(f"SELECT {_FIELDS}, outcome FROM waypost_runs WHERE id = ?", (run_id,)).fetchone()
-    return _run(row) if row else None
+    """In a write, this locks the run, so what is then read of it and of its calls stays true until the commit."""
+    row = tx.execute(f"SELECT {FIELDS}, outcome FROM waypost_runs WHERE id = ?{tx.for_update}", (run_id,)).fetchone()
+    return from_row(row) if row else None
 
 
 def newest(tx: Transaction, status: Status | None, limit: int | None) -> list[Run]:
     """Runs without their outcomes, newest first."""
     where, values = ("WHERE status = ?", [str(status)]) if status else ("", [])
-    sql = f"SELECT {_FIELDS}, NULL FROM waypost_runs {where} ORDER BY created_at DESC, id DESC LIMIT ?"
-    return [_run(row) for row in tx.execute(sql, (*values, min(limit or 2**62, 2**62))).fetchall()]
-
-
-def due(tx: Transaction, app: str, workflows: list[tuple[str, str]], limit: int) -> list[Run]:
-    """Runs of these workflows and versions whose time has come or that are queued, and all that are running."""
-    known = " OR ".join(["workflow = ? AND (version = ? OR interrupt = 'cancel')"] * len(workflows))
-    values = [escape(app), *(escape(part) for workflow in workflows for part in workflow)]
-    select = f"SELECT {_FIELDS}, NULL FROM waypost_runs WHERE app = ? AND ({known})"
-    rows = [
-        *tx.execute(f"{select} AND status = 'running'", values).fetchall(),
-        *tx.execute(f"{select} AND wake_at <= ? ORDER BY wake_at LIMIT ?", (*values, tx.now, limit)).fetchall(),
-        *tx.execute(f"{select} AND status = 'queued' ORDER BY created_at LIMIT ?", (*values, limit)).fetchall(),
-    ]
-    return [_run(row) for row in rows]
+    sql = f"SELECT {FIELDS}, NULL FROM waypost_runs {where} ORDER BY created_at DESC, id DESC LIMIT ?"
+    return [from_row(row) for row in tx.execute(sql, (*values, min(limit or 2**62, 2**62))).fetchall()]
 
 
 def create(tx: Transaction, run: Run, args: bytes, bundle: bytes) -> None:
+    """A new run has joined its line already, if it has one."""
     tx.execute(
         "INSERT INTO waypost_runs (id, app, workflow, input_digest, status, created_at, updated_at, location, "
-        "source_digest, version, epoch, lease_until, crashes, nudged) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, 0)",
+        "source_digest, version, owner, epoch, lease_until, queue, priority, line, ticket, behind, crashes, nudged) "
+        f"VALUES ({'?, ' * 18}0, 0)",
         (
             *(run.id, escape(run.app), escape(run.workflow), run.input_digest, str(run.status)),
             *(run.created_at, run.updated_at, escape(run.location), run.source_digest, escape(run.version)),
+            *(run.owner, run.epoch, run.lease_until, run.queue, run.priority, run.line, run.ticket, run.behind),
         ),
     )
     tx.execute("INSERT INTO waypost_inputs VALUES (?, ?, ?)", (run.id, _keep_bundle(tx, bundle), args))
+    if run.status is Status.QUEUED:
+        tx.wake()
 
 
 def _keep_bundle(tx: Transaction, bundle: bytes) -> str:
@@ -81,15 +75,11 @@ def _keep_bundle(tx: Transaction, bundle: bytes) -> str:
     return digest
 
 
-def input_of(tx: Transaction, run_id: str) -> bytes:
-    args: bytes = tx.execute("SELECT args FROM waypost_inputs WHERE run = ?", (run_id,)).fetchone()[0]
-    return args
-
-
-def bundle_of(tx: Transaction, run_id: str) -> bytes:
-    sql = "SELECT value FROM waypost_bundles JOIN waypost_inputs ON digest = bundle WHERE run = ?"
-    bundle: bytes = tx.execute(sql, (run_id,)).fetchone()[0]
-    return bundle
+def input_of(tx: Transaction, run_id: str) -> tuple[bytes, bytes]:
+    """Its arguments and its bundle."""
+    sql = "SELECT args, value FROM waypost_inputs JOIN waypost_bundles ON digest = bundle WHERE run = ?"
+    args, bundle = tx.execute(sql, (run_id,)).fetchone()
+    return args, bundle
 
 
 def pin(tx: Transaction, run_id: str, version: str, source_digest: str, bundle: bytes) -> None:
@@ -122,7 +112,7 @@ def set_interrupt(tx: Transaction, run_id: str, interrupt: Interrupt | None) -> 
 
 def nudge(tx: Transaction, run: Run) -> None:
     """Tells a run that something it may be waiting for has come. An owner that is about to suspend it sees this."""
-    tx.execute("UPDATE waypost_runs SET nudged = 1 WHERE id = ?", (run.id,))
+    tx.execute("UPDATE waypost_runs SET nudged = nudged + 1 WHERE id = ?", (run.id,))
     if run.status is Status.WAITING and run.reason is not Reason.PAUSED:
         set_status(tx, run.id, Status.QUEUED)
 
@@ -132,18 +122,25 @@ def was_nudged(tx: Transaction, run_id: str) -> bool:
     return bool(tx.execute("SELECT nudged FROM waypost_runs WHERE id = ?", (run_id,)).fetchone()[0])
 
 
+def news(tx: Transaction, owner: str) -> list[tuple[str, Interrupt | None, int]]:
+    """For each run of this owner: what a person has asked of it, and how often it was nudged."""
+    rows = tx.execute("SELECT id, interrupt, nudged FROM waypost_runs WHERE status = 'running' AND owner = ?", (owner,))
+    return [(run_id, Interrupt(interrupt) if interrupt else None, nudged) for run_id, interrupt, nudged in rows]
+
+
 def set_owner(tx: Transaction, run: Run, owner: str, lease_seconds: float) -> None:
-    """Hands the run to a new owner under a new epoch. `run` is updated to match."""
+    """Hands a run that is locked to a new owner under a new epoch. `run` is updated to match."""
     lease_until = tx.now + lease_seconds
-    sql = "UPDATE waypost_runs SET owner = ?, lease_until = ?, epoch = epoch + 1, nudged = 0 WHERE id = ? AND epoch = ?"
-    if not tx.execute(sql, (owner, lease_until, run.id, run.epoch)).rowcount:
-        raise Superseded
+    sql = "UPDATE waypost_runs SET owner = ?, lease_until = ?, epoch = epoch + 1, nudged = 0 WHERE id = ?"
+    tx.execute(sql, (owner, lease_until, run.id))
     run.owner, run.lease_until, run.epoch = owner, lease_until, run.epoch + 1
 
 
-def renew(tx: Transaction, run_id: str, epoch: int, lease_seconds: float) -> bool:
-    sql = "UPDATE waypost_runs SET lease_until = ? WHERE id = ? AND epoch = ?"
-    return bool(tx.execute(sql, (tx.now + lease_seconds, run_id, epoch)).rowcount)
+def renew(tx: Transaction, epochs: Iterable[tuple[str, int]], lease_seconds: float) -> list[bool]:
+    """For each run, whether its epoch still stands."""
+    sql = f"{REPEATABLE}UPDATE waypost_runs SET lease_until = ? WHERE id = ? AND epoch = ?"
+    renewals = [tx.execute(sql, (tx.now + lease_seconds, run_id, epoch)) for run_id, epoch in epochs]
+    return [bool(renewal.rowcount) for renewal in renewals]
 
 
 def set_crashes(tx: Transaction, run: Run, crashes: int) -> None:
@@ -178,6 +175,8 @@ def set_status(
         "WHERE id = ?",
         (str(status), reason and str(reason), json.dumps(detail) if detail else None, outcome, wake_at, tx.now, run_id),
     )
+    if status is Status.QUEUED:
+        tx.wake()
 
 
 def release(tx: Transaction, run_id: str) -> None:

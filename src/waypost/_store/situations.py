@@ -7,7 +7,7 @@ from waypost._errors import UnknownRun, UsageError
 from waypost._journal.explanation import Situation, child_run
 from waypost._journal.records import Call, Run
 from waypost._journal.states import UNSETTLED, Kind, Reason, Status
-from waypost._store import calls, checkpoints, messages, runs, urls
+from waypost._store import calls, checkpoints, lines, messages, runs, urls
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -50,11 +50,12 @@ def load(tx: Transaction, store: Store, run_id: str, *, whole: bool = False) -> 
         live=store.is_owned(root, tx.now),
         now=tx.now,
         store_option=store.address.option,
+        ahead=first.id if root.behind and (first := lines.first(tx, root.line or "")) else None,
     )
 
 
-def set_paused(tx: Transaction, run_id: str) -> None:
-    runs.set_status(tx, run_id, Status.WAITING, Reason.PAUSED, {"why": "a person has paused it"})
+def set_paused(tx: Transaction, run_id: str, why: str = "a person has paused it") -> None:
+    runs.set_status(tx, run_id, Status.WAITING, Reason.PAUSED, {"why": why})
 
 
 def requeue_if_answered(tx: Transaction, store: Store, run_id: str) -> None:

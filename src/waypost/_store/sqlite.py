@@ -8,16 +8,20 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from waypost._errors import StoreError
+from waypost._errors import StoreError, UsageError
 from waypost._store import migrations
-from waypost._store.transaction import Transaction, Work
+from waypost._store.database import Absent, Busy
+from waypost._store.transaction import NOT_YOURS, Transaction, Work
 from waypost._store.urls import Address
 
 T = TypeVar("T")
 
 BUSY_SECONDS = 30
+
+_SAFE_VERSION = (3, 51, 3)
+_WATCH_SECONDS = 0.01
 
 _PROBLEMS = {
     "SQLITE_NOTADB": "The file {} is not a Waypost store.",
@@ -28,10 +32,6 @@ _PROBLEMS = {
     "SQLITE_IOERR": "The store {} met a disk error; check that its disk is not full or failing.",
     "SQLITE_BUSY": f"The store {{}} has been locked by another process for {BUSY_SECONDS} seconds.",
 }
-
-
-class Busy(Exception):
-    """Someone else is writing, and the caller asked not to wait."""
 
 
 def _code(error: sqlite3.Error) -> str:
@@ -49,6 +49,42 @@ def _patiently(attempt: Callable[[], T]) -> T:
                 raise
         time.sleep(pause)
         pause = min(pause * 2, 0.005)
+
+
+class _Lendable(sqlite3.Connection):
+    lent = False
+
+    def close(self) -> None:
+        if self.lent:
+            raise UsageError(NOT_YOURS)
+        super().close()
+
+
+class _Writing(Transaction):
+    __slots__ = ()
+
+    def lend(self, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
+        connection: _Lendable = self.execute.__self__  # type: ignore[attr-defined]
+        refused = []
+
+        def authorise(action: int, *_: object) -> int:
+            if action == sqlite3.SQLITE_TRANSACTION or not connection.in_transaction:
+                refused.append(action)
+                return sqlite3.SQLITE_DENY
+            return sqlite3.SQLITE_OK
+
+        connection.lent = True
+        connection.set_authorizer(authorise)
+        try:
+            body(connection)
+        except Exception as error:
+            if isinstance(error, sqlite3.Error) and _code(error) in _PROBLEMS:
+                raise
+            return UsageError(NOT_YOURS) if refused else error
+        finally:
+            connection.set_authorizer(None)
+            connection.lent, connection.row_factory, connection.text_factory = False, None, str
+        return None if connection.in_transaction and not refused else UsageError(NOT_YOURS)
 
 
 class _Connection:
@@ -73,7 +109,10 @@ class _Connection:
 
 def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?{mode}" if path else ":memory:"
-    connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+    # We begin every transaction ourselves. This level only keeps a borrower who has ended ours from writing outside it.
+    connection = sqlite3.connect(
+        uri, uri=True, timeout=0, isolation_level="IMMEDIATE", check_same_thread=False, factory=_Lendable
+    )
     try:
         _patiently(lambda: connection.execute("PRAGMA synchronous = FULL"))
         connection.execute("PRAGMA fullfsync = ON")  # without it, macOS leaves commits in the drive's cache
@@ -100,7 +139,7 @@ class SQLite:
         path = address.path
         self._writer = _Connection(lambda: _connect(path, "mode=rwc" if create else "mode=rw"))
         self._reader = _Connection(lambda: _connect_to_read(path)) if path else self._writer
-        self.close = weakref.finalize(self, _close_all, self._reader, self._writer)
+        self._close = weakref.finalize(self, _close_all, self._reader, self._writer)
         if path:
             _ON_DISK.update((self._reader, self._writer))
         try:
@@ -108,6 +147,9 @@ class SQLite:
         except BaseException:
             self.close()
             raise
+
+    def now(self) -> float:
+        return self._clock()
 
     def _set_up(self, create: bool) -> bool:
         path = self._address.path
@@ -118,7 +160,7 @@ class SQLite:
             if version == len(migrations.CHANGES):
                 return False
             if path and not version and not create:
-                raise StoreError(f"There is no store at {self._address}; name one with --store or $WAYPOST_STORE.")
+                raise Absent(f"There is no store at {self._address}; name one with --store or $WAYPOST_STORE.")
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
             with self._writer.lock:
@@ -130,8 +172,11 @@ class SQLite:
         if "waypost_schema" in tables:
             return migrations.stored_version(tx, str(self._address))
         # SQLite takes a file of one byte for an empty database, and would write over it.
-        if tables or (self._address.path and self._address.path.stat().st_size == 1):
+        if self._address.path and self._address.path.stat().st_size == 1:
             raise StoreError(_PROBLEMS["SQLITE_NOTADB"].format(self._address))
+        if tables and not self._address.shared:
+            advice = "To keep one beside its tables, name it as sqlite:///PATH?shared=true."
+            raise StoreError(f"{_PROBLEMS['SQLITE_NOTADB'].format(self._address)} {advice}")
         return 0
 
     def _migrate(self, tx: Transaction) -> int:
@@ -139,9 +184,7 @@ class SQLite:
         migrations.migrate(tx, version)
         return version
 
-    def read(self, work: Work[T]) -> T:
-        """Runs `work` on one snapshot."""
-
+    def read(self, work: Work[T], *, snapshot: bool = True) -> T:
         def attempt() -> T:
             connection = self._reader.get()
             try:
@@ -154,14 +197,13 @@ class SQLite:
             return _patiently(attempt)
 
     def write(self, work: Work[T], *, wait: bool = True) -> T:
-        """Runs `work` and commits it durably, or leaves no trace of it."""
         if not self._writer.lock.acquire(wait):
             raise Busy
         try:
             connection = self._writer.get()
             try:
                 self._begin(connection, wait)
-                result = work(Transaction(connection.execute, self._clock()))
+                result = work(_Writing(connection.execute, self._clock()))
                 connection.execute("COMMIT")
                 return result
             except BaseException:
@@ -180,15 +222,42 @@ class SQLite:
                 raise Busy from None
             _patiently(lambda: connection.execute("BEGIN IMMEDIATE"))
 
-    def examine(self) -> list[str]:
-        """What SQLite itself finds wrong with the file."""
-        rows = self.read(lambda tx: tx.execute("PRAGMA integrity_check(10)").fetchall())
-        return [text for (text,) in rows if text != "ok"]
+    def write_apart(self, work: Work[T]) -> T:
+        return self.write(work)
 
-    @staticmethod
-    def is_own(error: Exception) -> bool:
-        """Whether the database raised this, rather than the work."""
+    def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
+        seen = None
+        while not stop.wait(_WATCH_SECONDS):
+            with contextlib.suppress(StoreError):
+                version = self.read(lambda tx: tx.execute("PRAGMA data_version").fetchone()[0])
+                if version != seen:
+                    seen = version
+                    wake()
+
+    def copy_to(self, path: Path) -> None:
+        """Writes one snapshot to a new file, and holds up no writer."""
+        source = self._address.path
+        with self._errors(), contextlib.closing(_connect(path, "mode=rwc")) as copy:
+            reader = _Connection(lambda: _connect_to_read(source)) if source else self._reader
+            try:
+                with reader.lock:
+                    reader.get().backup(copy)
+            finally:
+                if source:
+                    reader.close()
+
+    def examine(self) -> list[tuple[str, str]]:
+        rows = self.read(lambda tx: tx.execute("PRAGMA integrity_check(10)").fetchall())
+        found = [("error", f"SQLite reports: {text}") for (text,) in rows if text != "ok"]
+        advice = "is reported to have a rare fault with several writers; unless yours has the fix, use 3.51.3 or newer"
+        old = sqlite3.sqlite_version_info < _SAFE_VERSION
+        return found + [("warning", f"SQLite {sqlite3.sqlite_version} {advice}.")] * old
+
+    def is_own(self, error: Exception) -> bool:
         return isinstance(error, sqlite3.Error)
+
+    def close(self) -> None:
+        self._close()
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

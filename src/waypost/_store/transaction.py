@@ -1,15 +1,20 @@
 """What a unit of work sees of the database."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 T = TypeVar("T")
+
+REPEATABLE = "/* repeatable */ "
+"""Starts a statement that can be sent again if its reply is lost."""
+NOT_YOURS = "A transaction's function must not commit, roll back or close: return to commit, and raise to roll back."
 
 
 class Rows(Protocol):
     @property
     def rowcount(self) -> int: ...
+    @property
+    def description(self) -> Any: ...
     def __iter__(self) -> Iterator[Any]: ...
     def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
@@ -19,11 +24,32 @@ class Execute(Protocol):
     def __call__(self, sql: str, parameters: Sequence[Any] = ..., /) -> Rows: ...
 
 
-@dataclass(slots=True)
 class Transaction:
-    execute: Execute
-    now: float
-    """The database's clock."""
+    """As it is where writers take turns. A database with many at once fills in the locks."""
+
+    __slots__ = ("execute", "now")
+
+    for_update = ""
+    """Ends a SELECT whose rows nobody else may change before this transaction ends."""
+    skip_locked = ""
+    """The same, passing over rows that someone else has locked."""
+    pipelined = False
+    """Whether statements whose results are not read share a round trip."""
+
+    def __init__(self, execute: Execute, now: float) -> None:
+        self.execute = execute
+        self.now = now
+        """The database's clock."""
+
+    def lock(self, name: str) -> None:
+        """Waits for other transactions that have locked this name. For what has no row to lock."""
+
+    def wake(self) -> None:
+        """Tells workers, on commit, that a run may be ready."""
+
+    def lend(self, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
+        """Calls `body` with the connection, and returns its error. After one, the work must raise."""
+        raise NotImplementedError
 
 
 Work: TypeAlias = Callable[[Transaction], T]

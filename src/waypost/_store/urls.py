@@ -1,12 +1,14 @@
 """Where a store is."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
+from urllib.parse import unquote
 
 from waypost._errors import UsageError
-from waypost._values.secrets import mask_urls
+from waypost._values.secrets import MASK, mask_urls
 
 StoreURL: TypeAlias = str | os.PathLike[str]
 
@@ -14,19 +16,51 @@ DEFAULT = ".waypost/state.db"
 VARIABLE = "WAYPOST_STORE"
 
 
+_SHARED = "?shared=true"
+_CONNINFO = re.compile(r"(host|hostaddr|dbname|user|password|service)=")
+_HOST = r"(?:\[[^\]@/]*\]|[^:@/?,\[\]]*)(?::\d*)?"
+_POSTGRES = re.compile(
+    rf"postgres(?:ql)?(?:\+psycopg)?://(?:([^:@/]*)(?::([^@/]*))?@)?({_HOST}(?:,{_HOST})*(?:/[^?@]*)?)(?:\?(.*))?"
+)
+
+
+@dataclass(frozen=True)
+class Server:
+    """A store on PostgreSQL."""
+
+    shown: str
+    schema: str
+    reconnect_seconds: float
+    conninfo: str = field(repr=False)
+    passwords: tuple[str, ...] = field(repr=False)
+
+    def without_password(self, text: str) -> str:
+        """For the server's and the driver's own messages, which may quote any part of the URL."""
+        for password in self.passwords:
+            if password not in self.shown:  # else masking the user's name would tell what the password is
+                text = text.replace(password if len(password) > 5 else f'"{password}"', MASK)
+        return text
+
+
 @dataclass(frozen=True)
 class Address:
     path: Path | None
-    """None for a store in memory."""
+    """Of a SQLite file. With neither this nor a server, the store is in memory."""
+    server: Server | None = None
+    shared: bool = False
+    """The file may hold the application's tables before it holds a store."""
+    url: str = field(default="memory:", repr=False, compare=False)
+    """Leads here from any directory, and may have a password."""
+    from_environment: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
-        return nearby(self.path) if self.path else "memory:"
+        return nearby(self.path) if self.path else self.server.shown if self.server else "memory:"
 
     @property
     def option(self) -> list[str]:
-        """What a printed command needs in order to reach this store from any shell in this directory."""
+        """What a printed command needs in order to reach this store from this directory. Never a password."""
         by_default = self.path == Path(DEFAULT).resolve() and not os.environ.get(VARIABLE)
-        return [] if by_default else ["--store", str(self)]
+        return [] if by_default or (self.server and self.from_environment) else ["--store", str(self)]
 
 
 def nearby(path: Path) -> str:
@@ -51,21 +85,53 @@ def directory(url: StoreURL) -> str:
 
 def parse(url: StoreURL | None) -> Address:
     if url is None:
-        url = os.environ.get(VARIABLE) or DEFAULT
+        return replace(parse(os.environ.get(VARIABLE) or DEFAULT), from_environment=True)
     if not isinstance(url, str | os.PathLike):
-        raise UsageError(f"A store is a URL or a path, not {url!r}.")
+        raise UsageError(f"A store is a URL or a path, not a {type(url).__name__}.")
     text = os.fspath(url)
     if text in ("memory:", "memory://", ":memory:", "sqlite:///:memory:"):
         return Address(None)
     scheme, separator, _ = text.partition("://")
+    if separator and scheme in ("postgresql", "postgres", "postgresql+psycopg"):
+        return Address(None, _server(text), url=text)
+    shared = text.startswith("sqlite:///") and text.endswith(_SHARED)
     if text.startswith("sqlite:///"):
-        text = text.removeprefix("sqlite:///")
-    elif separator or text.startswith(("sqlite:", "memory:")):
+        text = text.removeprefix("sqlite:///").removesuffix(_SHARED)
+    elif separator or text.startswith(("sqlite:", "memory:", "postgres:", "postgresql:")) or _CONNINFO.match(text):
         # Only the scheme is repeated, as the rest may hold a password.
         raise UsageError(
-            f"A store URL that starts {scheme.partition(':')[0]}: in this way is not supported; "
-            "use a path, sqlite:///relative/path, sqlite:////absolute/path or memory:."
+            f"A store URL that starts {re.split('[:=]', scheme)[0]}: in this way is not supported; "
+            "use a path, sqlite:///relative/path, sqlite:////absolute/path, postgresql://... or memory:."
         )
     if not text.strip() or "\0" in text:
         raise UsageError(f"A store needs a path, and {text!r} is none.")
-    return Address(Path(os.path.realpath(os.path.expanduser(text))))
+    path = Path(os.path.realpath(os.path.expanduser(text)))
+    return Address(path, shared=shared, url=f"sqlite:///{path}{_SHARED}" if shared else str(path))
+
+
+def _server(url: str) -> Server:
+    found = _POSTGRES.fullmatch(url)
+    if found is None or not url.isprintable() or re.search("%(?![0-9a-fA-F]{2})|%00", url):
+        raise UsageError(
+            "The PostgreSQL URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?schema=NAME. "
+            "Write any @, / or % in the password as %40, %2F or %25."
+        )
+    user, password, place, query = found.groups()
+    pairs = {pair.partition("=")[0]: pair for pair in (query or "").split("&") if pair}
+    values = {name: unquote(pair.partition("=")[2]) for name, pair in pairs.items()}
+    schema, reconnect = values.get("schema", "public"), values.get("reconnect", "60")
+    if not re.fullmatch(r"\w[\w-]{0,62}", schema, re.ASCII) or schema.startswith("pg_"):
+        raise UsageError(
+            f"schema= is 1 to 63 letters, digits, _ or -, and does not start with pg_; got {schema!r:.70}."
+        )
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", reconnect):
+        raise UsageError(f"reconnect= is a number of seconds, not {reconnect!r:.70}.")
+
+    def joined(login: str | None, without: tuple[str, ...]) -> str:
+        kept = "&".join(pair for name, pair in pairs.items() if name not in without)
+        return f"postgresql://{f'{login}@' if login else ''}{place}{f'?{kept}' if kept else ''}"
+
+    secret = tuple(name for name in pairs if "pass" in name.lower().replace("passfile", "") or "secret" in name)
+    conninfo = joined(user if password is None else f"{user}:{password}", ("schema", "reconnect"))
+    passwords = (password, unquote(password or ""), *(values[name] for name in secret))
+    return Server(joined(user, secret), schema, float(reconnect), conninfo, tuple(filter(None, passwords)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import inspect
 import sys
 import threading
 import typing
@@ -60,7 +61,7 @@ class Catalog:
     def watch(self, function: Callable[..., Any]) -> None:
         """Admits the classes in the annotations of `function`, read late so that forward references resolve."""
         with self._lock:
-            self._unread[getattr(function, "__code__", function)] = function
+            self._unread[getattr(inspect.unwrap(function), "__code__", function)] = function
             self.modules.add(getattr(function, "__module__", ""))
 
     def register(self, cls: type, custom: Custom | None, formerly: tuple[str, ...] = ()) -> None:

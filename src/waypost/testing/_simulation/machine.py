@@ -10,8 +10,8 @@ from waypost._errors import StoreError
 from waypost._runtime.engine import Engine
 from waypost._runtime.environment import Environment
 from waypost._store.committer import Job
+from waypost._store.database import Busy
 from waypost._store.presence import Presence
-from waypost._store.sqlite import Busy
 from waypost._store.store import Store
 from waypost._store.transaction import Work
 from waypost._store.urls import Address
@@ -144,7 +144,7 @@ class _View(Store):
         self.committer = self  # type: ignore[assignment]
         self._queue: list[Job[Any]] = []
 
-    def read(self, work: Work[T]) -> T:
+    def read(self, work: Work[T], *, snapshot: bool = True) -> T:
         self._check_alive()
         return self._shared.read(work)
 

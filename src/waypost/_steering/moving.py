@@ -1,0 +1,76 @@
+"""Backups, exports and imports. Each is whole or not there at all."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from waypost._errors import UsageError
+from waypost._store import exports
+from waypost._store.sqlite import SQLite
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+File: TypeAlias = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _new_file(to: File) -> Iterator[Path]:
+    """Yields a draft, readable by its owner alone, which gets its name once it is on the disk."""
+    path = Path(os.path.abspath(os.path.expanduser(to)))
+    if taken := next((name for name in (f"{path}", f"{path}-wal") if os.path.lexists(name)), None):
+        raise UsageError(f"{taken} exists already; name a new file.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".waypost-") as directory:
+            (draft := Path(directory, "draft")).touch(0o600)
+            yield draft
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            draft.rename(path)
+    except OSError as error:
+        raise UsageError(f"{to} cannot be written: {error.strerror}.") from None
+
+
+def back_up(store: Store, to: File) -> None:
+    if not isinstance(store.database, SQLite):
+        raise UsageError("A store on PostgreSQL is backed up with the server's own tools, or with `waypost export`.")
+    with _new_file(to) as draft:
+        store.database.copy_to(draft)
+
+
+def export(store: Store, to: File | BinaryIO) -> int:
+    if isinstance(to, str | os.PathLike):
+        with _new_file(to) as draft, draft.open("wb") as file:
+            return store.read(lambda tx: exports.write(tx, file))
+    with tempfile.TemporaryFile() as spool:  # a slow reader must not keep the snapshot open
+        count = store.read(lambda tx: exports.write(tx, spool))
+        spool.seek(0)
+        shutil.copyfileobj(spool, to)
+        return count
+
+
+def import_(
+    source: File | BinaryIO, open_store: Callable[[], Store], afterwards: Callable[[Transaction, Store], object]
+) -> int:
+    """The store is opened only once the export is known to be whole."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file = (
+                stack.enter_context(open(os.path.expanduser(source), "rb"))
+                if isinstance(source, str | os.PathLike)
+                else source
+            )
+            copy = stack.enter_context(exports.staged(file))
+        except OSError as error:
+            raise UsageError(f"The export {source} cannot be read: {error.strerror}.") from None
+        store = stack.enter_context(contextlib.closing(open_store()))
+
+        def work(tx: Transaction) -> int:
+            count = copy(tx)
+            afterwards(tx, store)
+            return count
+
+        return store.database.write_apart(work)

@@ -1,0 +1,123 @@
+"""`waypost prune`: removes what is past its retention, in transactions small enough to hold up no run."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, TypeVar
+
+from waypost._journal.pruning import behind_checkpoints
+from waypost._journal.states import ENDED
+from waypost._policy.retention import Retention
+from waypost._store import bulk, calls, history, pruning, runs
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+
+T = TypeVar("T")
+
+_RUNS_AT_ONCE = 100
+_CALLS_AT_ONCE = 1000
+
+
+@dataclass
+class Pruned:
+    """What a prune removed, or would remove. It is false if that is nothing."""
+
+    dry_run: bool = False
+    journals: int = 0
+    """Ended runs that lost their journal."""
+    ledgers: int = 0
+    """Ended runs that went altogether."""
+    calls: int = 0
+    """Calls behind the checkpoints of unfinished runs."""
+    blobs: int = 0
+    """Large values that nothing refers to. A dry run does not count them."""
+
+    def __bool__(self) -> bool:
+        return bool(self.journals or self.ledgers or self.calls or self.blobs)
+
+    def __add__(self, other: "Pruned") -> "Pruned":
+        counts = zip(astuple(self)[1:], astuple(other)[1:], strict=True)
+        return Pruned(self.dry_run, *(mine + theirs for mine, theirs in counts))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        counts = f"journals {self.journals}, whole runs {self.ledgers}, calls behind checkpoints {self.calls}"
+        return f"Would prune: {counts}." if self.dry_run else f"Pruned: {counts}, large values {self.blobs}."
+
+
+def prune(
+    store: Store, retention: Retention, app: str | None, *, dry_run: bool = False, stop: Callable[[], bool] = bool
+) -> Pruned:
+    return _Prune(store, app, Pruned(dry_run), stop).run(retention)
+
+
+@dataclass
+class _Prune:
+    store: Store
+    app: str | None
+    done: Pruned
+    stop: Callable[[], bool]
+
+    def run(self, retention: Retention) -> Pruned:
+        gone: set[str] = set()
+        if retention._ledger_seconds is not None:
+            gone = self._ended(retention._ledger_seconds, pruning.drop_run, set())
+            self.done.ledgers = len(gone)
+        if retention._journal_seconds is not None:
+            self.done.journals = len(self._ended(retention._journal_seconds, pruning.drop_journal, gone))
+        if kept := retention._checkpoints:
+            for run_id in self.store.read(lambda tx: pruning.looping(tx, self.app, kept)):
+                self.done.calls += 0 if self.stop() else self._loops(run_id, kept)
+        if not self.done.dry_run:
+            self._blobs()
+            self.store.write(pruning.drop_traces, alone=False)
+        return self.done
+
+    def _batches(self, items: list[T], size: int) -> Iterator[list[T]]:
+        return (items[start : start + size] for start in range(0, len(items), size) if not self.stop())
+
+    def _ended(self, age_seconds: float, drop: Callable[[Transaction, str], None], gone: set[str]) -> set[str]:
+        before, with_journal = self.store.database.now() - age_seconds, drop is pruning.drop_journal
+        found = self.store.read(lambda tx: pruning.ended(tx, self.app, before, with_journal=with_journal))
+
+        def drop_all(batch: list[str], tx: Transaction) -> list[str]:
+            for run_id in (batch := pruning.still_ended(tx, batch, before)):
+                drop(tx, run_id)
+            return batch
+
+        if self.done.dry_run:
+            return set(found) - gone
+        batches = self._batches(found, _RUNS_AT_ONCE)
+        return {run for batch in batches for run in self.store.write(functools.partial(drop_all, batch), alone=False)}
+
+    def _loops(self, run_id: str, kept: int) -> int:
+        def branches(tx: Transaction) -> int:
+            return sum(event.branch is not None for event in history.load(tx, run_id))
+
+        journal, seen = self.store.read(lambda tx: (calls.load_journal(tx, run_id), branches(tx)))
+        numbers, horizon = behind_checkpoints(journal, kept)
+
+        def drop(batch: list[int], tx: Transaction) -> int:
+            run = runs.get(tx, run_id)
+            if run is None or run.status in ENDED or branches(tx) != seen:  # it may have gone back to those
+                return 0
+            pruning.drop_calls(tx, run_id, batch, horizon)
+            if batch[-1] == numbers[-1]:
+                pruning.drop_read_messages(tx, run_id, horizon)
+            return len(batch)
+
+        if self.done.dry_run:
+            return len(numbers)
+        batches = self._batches(numbers, _CALLS_AT_ONCE)
+        return sum(self.store.write(functools.partial(drop, batch), alone=False) for batch in batches)
+
+    def _blobs(self) -> None:
+        write = functools.partial(self.store.write, alone=False)
+        while not self.stop() and (count := write(lambda tx: pruning.drop_unused_blobs(tx, _RUNS_AT_ONCE))):
+            self.done.blobs += count
+        for location in self.store.write(pruning.condemn_litter, alone=False):
+            if not self.stop():
+                bulk.remove_file(location)
+                write(functools.partial(pruning.forget_litter, location=location))

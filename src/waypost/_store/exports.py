@@ -1,0 +1,155 @@
+"""A whole store as JSON Lines, and back. docs/operations.md gives the format."""
+
+import base64
+import contextlib
+import json
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from waypost._errors import UsageError
+from waypost._store import migrations
+from waypost._store.transaction import Transaction
+
+_KEYS = {
+    "waypost_runs": ("id",),
+    "waypost_bundles": ("digest",),
+    "waypost_inputs": ("run",),
+    "waypost_calls": ("run", "number"),
+    "waypost_messages": ("run", "number"),
+    "waypost_history": ("run", "number"),
+    "waypost_blobs": ("digest",),
+    "waypost_litter": ("location",),
+    "waypost_breakers": ("app", "name"),
+}
+_PAGE_ROWS = 500
+_PAGE_BLOBS = 4
+
+
+def _rows(tx: Transaction, table: str) -> Iterator[dict[str, Any]]:
+    """A page at a time, so that no table has to fit in memory."""
+    key, most = _KEYS[table], _PAGE_BLOBS if table == "waypost_blobs" else _PAGE_ROWS
+    columns, where = ", ".join(key), ""
+    last: list[Any] = []
+    while True:
+        found = tx.execute(f"SELECT * FROM {table}{where} ORDER BY {columns} LIMIT {most}", last)
+        page = [dict(zip((column[0] for column in found.description), row, strict=True)) for row in found.fetchall()]
+        yield from page
+        if len(page) < most:
+            return
+        where, last = f" WHERE ({columns}) > ({', '.join('?' * len(key))})", [page[-1][name] for name in key]
+
+
+def write(tx: Transaction, file: BinaryIO) -> int:
+    """Returns the number of runs. It starts the file afresh, as a read may be made again."""
+    digest, counts = sha256(), dict.fromkeys(_KEYS, 0)
+
+    def put(record: dict[str, Any]) -> None:
+        line = json.dumps(
+            record, separators=(",", ":"), default=lambda data: {"base64": base64.b64encode(data).decode()}
+        )
+        digest.update(line.encode())
+        file.write(line.encode() + b"\n")
+
+    file.seek(0)
+    file.truncate()
+    put({"waypost": "export", "format": len(migrations.CHANGES)})
+    for table in _KEYS:
+        for row in _rows(tx, table):
+            put({"table": table, "row": row})
+            counts[table] += 1
+    put({"rows": sum(counts.values()), "sha256": digest.hexdigest()})
+    return counts["waypost_runs"]
+
+
+@contextlib.contextmanager
+def staged(file: Iterable[bytes]) -> Iterator[Callable[[Transaction], int]]:
+    """Checks a whole export and brings it to today's format, in a scratch file. Yields the work that imports it."""
+    with (
+        tempfile.TemporaryDirectory(prefix="waypost-import-") as directory,
+        contextlib.closing(sqlite3.connect(Path(directory, "staged.db"), check_same_thread=False)) as scratch,
+    ):
+        source = Transaction(scratch.execute, 0)
+        scratch.execute("PRAGMA synchronous = OFF")
+        migrations.migrate(source, _stage(source, file))
+        yield lambda tx: _copy(source, tx)
+
+
+def _stage(scratch: Transaction, file: Iterable[bytes]) -> int:
+    digest, version, count, ended = sha256(), 0, 0, False
+    for number, raw in enumerate(file, 1):
+        if not (line := raw.removeprefix(b"\xef\xbb\xbf").strip()):
+            continue
+        try:
+            record = json.loads(line)
+            if ended:
+                raise UsageError(f"The export goes on after its last line, at line {number}.")
+            if not version:
+                migrations.migrate(scratch, 0, version := _version(record))
+            elif ended := "sha256" in record:
+                if (record["rows"], record["sha256"]) != (count, digest.hexdigest()):
+                    raise UsageError("The export does not match its checksum: lines were lost or changed.")
+            else:
+                _insert(scratch, record["table"], {name: _value(value) for name, value in record["row"].items()})
+                count += 1
+        except UsageError:
+            raise
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            sqlite3.Error,
+        ) as error:
+            if not version:
+                raise UsageError("This is not what `waypost export` writes: plain JSON Lines in UTF-8.") from None
+            cause = (
+                "is cut short or is not JSON" if isinstance(error, json.JSONDecodeError) else f"does not fit: {error}"
+            )
+            raise UsageError(f"Line {number} of the export {cause}.") from None
+        digest.update(line)
+    if not ended:
+        raise UsageError(
+            f"The export is cut short: it ends after {count} rows, with no checksum."
+            if version
+            else "The export is empty."
+        )
+    return version
+
+
+def _version(header: dict[str, Any]) -> int:
+    version = header["format"]
+    if header["waypost"] != "export" or type(version) is not int or version < 1:
+        raise ValueError
+    if version > len(migrations.CHANGES):
+        raise UsageError(f"The export has format {version}, from a newer Waypost than this one; upgrade Waypost.")
+    return version
+
+
+def _value(value: Any) -> Any:
+    return base64.b64decode(value["base64"], validate=True) if isinstance(value, dict) else value
+
+
+def _insert(tx: Transaction, table: str, row: dict[str, Any]) -> None:
+    if table not in _KEYS or not all(name.isidentifier() for name in row):
+        raise ValueError("it names a table or a column that no store has")
+    tx.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", list(row.values()))
+
+
+def _copy(source: Transaction, tx: Transaction) -> int:
+    tx.lock("import")
+    if found := tx.execute("SELECT id FROM waypost_runs LIMIT 1").fetchone():
+        raise UsageError(f"An import needs a store with no runs, and this one has run {found[0]}.")
+    for table in _KEYS:
+        tx.execute(f"DELETE FROM {table}")
+        for row in _rows(source, table):
+            _insert(tx, table, row)
+    tx.execute("UPDATE waypost_runs SET lease_until = 0 WHERE lease_until > 0")  # no owner has come with them
+    tx.wake()
+    count: int = source.execute("SELECT count(*) FROM waypost_runs").fetchone()[0]
+    return count

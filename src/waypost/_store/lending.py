@@ -1,0 +1,64 @@
+"""Lends a connection to PostgreSQL to the user's code, in the middle of a transaction that it must not end."""
+
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+
+from waypost._errors import UsageError
+from waypost._store.transaction import NOT_YOURS
+from waypost._store.wire import Link
+
+# A held cursor is read to its end at COMMIT, so this one makes any commit fail for as long as it is open.
+_GUARD = "DECLARE commit_guard NO SCROLL CURSOR WITH HOLD FOR SELECT 1 / CAST(floor(random()) AS INTEGER)"
+
+
+class _Lent:
+    """Shares the link's connection, which is not its to end."""
+
+    def _refuse(self) -> None:
+        raise UsageError(NOT_YOURS)
+
+    def __del__(self, *_: Any) -> None: ...
+
+
+class _Connection(_Lent, psycopg.Connection[Any]):
+    commit = rollback = close = _Lent._refuse
+
+
+class _AsyncConnection(_Lent, psycopg.AsyncConnection[Any]):
+    commit = rollback = close = _Lent._refuse  # type: ignore[assignment]
+
+
+def lend(link: Link, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
+    """Returns the error of `body`. One that another try might not meet is raised, so that there is another."""
+    link.execute(_GUARD)
+    link.flush()
+    connection = (_AsyncConnection if is_async else _Connection)(link.connection.pgconn)
+    connection.prepare_threshold = None
+    try:
+        body(connection)
+        _check(link)
+    except Exception as error:
+        if link.connection.closed:
+            raise psycopg.OperationalError("the connection is lost") from None
+        if isinstance(error, psycopg.errors.DeadlockDetected | psycopg.errors.SerializationFailure):
+            raise
+        ended = isinstance(error, psycopg.errors.DivisionByZero) and not link.in_transaction
+        return UsageError(NOT_YOURS) if ended else error
+    finally:
+        connection.pgconn = psycopg.errors.FinishedPGconn()  # the function may have kept it
+    return None
+
+
+def _check(link: Link) -> None:
+    try:
+        link.execute("CLOSE commit_guard")
+        link.execute("SET CONSTRAINTS ALL IMMEDIATE")  # or a deferred one would fail our commit
+        link.flush()
+    except psycopg.errors.InvalidCursorName:
+        raise UsageError(NOT_YOURS) from None
+    except psycopg.errors.InFailedSqlTransaction:
+        raise UsageError(
+            "A caught error had aborted the transaction; put `with db.transaction():` inside the `try`."
+        ) from None

@@ -1,0 +1,314 @@
+"""The PostgreSQL database behind a store.
+
+Work runs at READ COMMITTED, and first locks the row of the run that it changes. A commit that is not safe to repeat
+carries a receipt, by which its fate is learnt if the reply is lost.
+"""
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+import psycopg
+
+from waypost._errors import StoreError
+from waypost._store import lending, migrations
+from waypost._store.database import Absent, Busy, Indigestible
+from waypost._store.pool import Pool
+from waypost._store.transaction import Transaction, Work
+from waypost._store.urls import Address, Server
+from waypost._store.wire import Link, Rows, quoted
+
+T = TypeVar("T")
+
+_READERS, _LENDERS = 4, 8
+_REPLY_SECONDS = 60
+_ON_LOOP_SECONDS = 3
+"""The longest that an event loop is held up by a server that is away."""
+_IDLE_SECONDS = 5
+"""The server ends a transaction that is silent for this long, so that a frozen process holds no lock."""
+_MOST_CONFLICTS = 12
+_CLOCK_SECONDS = 1
+
+_CONFLICTS = ("40001", "40P01", "23505")
+_LOSSES = ("08", "57P", "25P03", "25006", "53300")
+_OPENING = (
+    "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION), "
+    "set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', '30s', true)"
+)
+
+
+class _Transaction(Transaction):
+    __slots__ = ("_link", "_schema", "wakes")
+
+    for_update = " FOR UPDATE"
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+    pipelined = True
+
+    def __init__(self, link: Link, now: float, schema: str) -> None:
+        self.execute, self.now, self._link, self._schema, self.wakes = link.execute, now, link, schema, False
+
+    def lock(self, name: str) -> None:
+        digest = blake2b(f"waypost {self._schema} {name}".encode(), digest_size=8).digest()
+        self.execute("SELECT pg_advisory_xact_lock(?)", (int.from_bytes(digest, signed=True),))
+
+    def wake(self) -> None:
+        self.wakes = True
+
+    def lend(self, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
+        return lending.lend(self._link, body, is_async=is_async)
+
+
+class _Reading(Transaction):
+    __slots__ = ()
+
+    pipelined = True
+
+
+class Postgres:
+    def __init__(self, address: Address, server: Server, clock: Callable[[], float], *, create: bool) -> None:
+        self._address = address
+        self._server = server
+        self._clock = clock
+        self._offset_seconds = 0.0
+        self._clock_read_at = 0.0
+        self._down_since: float | None = None
+        self._channel = f"waypost{blake2b(server.schema.encode(), digest_size=8).hexdigest()}"
+        own, plain = functools.partial(_connect_tuned, server), functools.partial(Link, server.conninfo, server.schema)
+        self._writer, self._readers, self._lenders = Pool(own, 1), Pool(own, _READERS), Pool(plain, _LENDERS)
+        self._close = weakref.finalize(self, _close_all, self._writer, self._readers, self._lenders)
+        self._patience_seconds = 0.0  # a server that is not there at the start is reported at once
+        try:
+            self.created = self._set_up(create)
+        except BaseException:
+            self.close()
+            raise
+        self._patience_seconds = server.reconnect_seconds if create else min(server.reconnect_seconds, 10)
+
+    def now(self) -> float:
+        return self._clock() + self._offset_seconds
+
+    def _set_up(self, create: bool) -> bool:
+        version = self._writer_does(self._version)
+        if version == len(migrations.CHANGES):
+            return False
+        if not version and not create:
+            raise Absent(f"There is no store at {self._address}; name one with --store or $WAYPOST_STORE.")
+        return self._writer_does(self._migrate) == 0
+
+    def _writer_does(self, work: Work[T]) -> T:
+        """With no receipt, as there may be no table for one yet."""
+        return self._patiently(self._writer, lambda link, _: self._commit(link, work, None, 60), self._patience_seconds)
+
+    def _version(self, tx: Transaction) -> int:
+        sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'waypost_schema'"
+        exists = tx.execute(sql, (self._server.schema,)).fetchone()
+        return migrations.stored_version(tx, str(self._address)) if exists else 0
+
+    def _migrate(self, tx: Transaction) -> int:
+        tx.lock("migration")
+        version = self._version(tx)  # again, as another process may have come first
+        if (encoding := tx.execute("SELECT current_setting('server_encoding')").fetchone()[0]) != "UTF8":
+            raise StoreError(f"The store {self._address} needs a database with the encoding UTF8, not {encoding}.")
+        if not tx.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", (self._server.schema,)).fetchone():
+            tx.execute(f"CREATE SCHEMA {quoted(self._server.schema)}")
+        migrations.migrate(tx, version)
+        return version
+
+    def read(self, work: Work[T], *, snapshot: bool = True) -> T:
+        on_loop = asyncio._get_running_loop() is not None
+
+        def attempt(link: Link, _: int) -> T:
+            link.reply_seconds = _ON_LOOP_SECONDS if on_loop and not snapshot else _REPLY_SECONDS
+            if snapshot:
+                link.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            return work(_Reading(link.execute, self.now()))
+
+        patience = min(self._patience_seconds, _ON_LOOP_SECONDS) if on_loop else self._patience_seconds
+        return self._patiently(self._readers, attempt, patience)
+
+    def write(self, work: Work[T], *, wait: bool = True) -> T:
+        if wait:
+            return self._write(self._writer, work, _IDLE_SECONDS)
+        if not getattr(work, "repeatable", False):  # only that can be given up half-way and tried again elsewhere
+            raise Busy
+        link = self._writer.take(wait=False)
+        try:
+            link.reply_seconds = _ON_LOOP_SECONDS
+            return self._commit(link, work, None, _IDLE_SECONDS)
+        except psycopg.Error:
+            raise Busy from None
+        finally:
+            self._writer.give_back(link)
+
+    def write_apart(self, work: Work[T]) -> T:
+        return self._write(self._lenders, work, _REPLY_SECONDS)
+
+    def _write(self, pool: Pool, work: Work[T], idle_seconds: float) -> T:
+        doubts: list[tuple[str, T]] = []
+
+        def attempt(link: Link, failures: int) -> T:
+            link.reply_seconds = _REPLY_SECONDS
+            if doubts and self._was_committed(link, doubts[0][0]):
+                return doubts[0][1]
+            doubts.clear()
+            return self._commit(link, work, doubts, idle_seconds * 4 ** min(failures, 3))
+
+        try:
+            return self._patiently(pool, attempt, self._patience_seconds)
+        except StoreError as error:
+            if doubts and not isinstance(error, Indigestible):
+                raise StoreError(f"{error} The last change may or may not have been committed.") from None
+            raise
+
+    def _commit(self, link: Link, work: Work[T], doubts: list[tuple[str, T]] | None, idle_seconds: float) -> T:
+        link.first_trip, link.has_written, receipt = None, False, None
+        link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        opening = link.execute(_OPENING, (int(idle_seconds * 1000),))
+        if link.commits_lazily:
+            link.execute("SELECT set_config('synchronous_commit', 'on', true)")
+        tx = _Transaction(link, self.now(), self._server.schema)
+        result = work(tx)
+        if tx.wakes:
+            link.execute("SELECT pg_notify(?, '')", (self._channel,))
+        if doubts is not None and link.has_written:
+            receipt = os.urandom(12).hex()
+            link.execute("DELETE FROM waypost_receipts WHERE token = ?", (link.receipt,))
+            link.execute("INSERT INTO waypost_receipts VALUES (?, 1, ?)", (receipt, tx.now))
+            doubts.append((receipt, result))
+        if link.first_trip or link.has_written or not link.reads_committed or self._is_clock_old():
+            link.execute("COMMIT")
+        else:  # all of it goes in one trip, which is a transaction by itself
+            link.unsend(2)
+        link.flush()
+        link.receipt = receipt or link.receipt
+        self._set_clock(link, opening)
+        return result
+
+    def _was_committed(self, link: Link, receipt: str) -> bool:
+        """Waits for that transaction if it is still going, and voids it if it is yet to arrive."""
+        sql = (
+            "INSERT INTO waypost_receipts AS old VALUES (?, 0, ?) "
+            "ON CONFLICT (token) DO UPDATE SET committed = old.committed RETURNING committed"
+        )
+        return bool(
+            self._commit(link, lambda tx: tx.execute(sql, (receipt, tx.now)).fetchone()[0], None, _IDLE_SECONDS)
+        )
+
+    def _is_clock_old(self) -> bool:
+        return abs(time.time() - self._clock_read_at) > _CLOCK_SECONDS
+
+    def _set_clock(self, link: Link, opening: Rows) -> None:
+        """The server read its clock during that trip. Ours is moved as little as makes this true."""
+        if opening.result is not None and link.first_trip and self._is_clock_old():
+            reading, (sent_at, answered_at) = opening.fetchone()[0], link.first_trip
+            self._offset_seconds = min(max(self._offset_seconds, reading - answered_at), reading - sent_at)
+            self._clock_read_at = answered_at
+
+    def _patiently(self, pool: Pool, attempt: Callable[[Link, int], T], patience_seconds: float) -> T:
+        """Tries again after a conflict, and after a lost connection until the server has been away for so long."""
+        losses = conflicts = 0
+        began = time.monotonic()
+        while True:
+            link = None
+            try:
+                result = attempt(link := pool.take(), losses)
+                self._down_since = None
+                return result
+            except psycopg.Error as error:
+                state = error.sqlstate or ""
+                if state in _CONFLICTS and (conflicts := conflicts + 1) < _MOST_CONFLICTS:
+                    continue
+                if not (state.startswith(_LOSSES) or (not state and isinstance(error, psycopg.OperationalError))):
+                    raise self._explained(error) from None
+                if link:
+                    link.close()
+                pool.drop_idle()
+                losses += 1
+                began = self._down_since = min(began, self._down_since or began) if losses > 1 else began
+                if time.monotonic() - began >= patience_seconds and (losses > 1 or not link):
+                    raise self._explained(error) from None
+            finally:
+                if link:
+                    pool.give_back(link)
+            time.sleep(min(0.005 * (2 ** min(losses, 8) - 2), 0.5))
+
+    def _explained(self, error: psycopg.Error) -> StoreError:
+        cause = " ".join((error.diag.message_primary or str(error)).split("\n")[0].split()).rstrip(".")
+        cause = self._server.without_password(cause)
+        state = error.sqlstate or ""
+        if state == "42501":
+            return StoreError(
+                f"The store {self._address} is closed to this user: {cause}. It needs CREATE on the schema "
+                f"{self._server.schema} to set the store up, and afterwards USAGE and all rights on its tables."
+            )
+        if state.startswith(("22", "23", "54")):
+            return Indigestible(f"The store {self._address} refused a write: {cause}.")
+        if isinstance(error, psycopg.ProgrammingError) and not state:
+            return StoreError(f"The URL of the store {self._address} is not valid: {cause}.")
+        return StoreError(f"The store {self._address} {'failed' if state else 'cannot be reached'}: {cause}.")
+
+    def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
+        while not stop.is_set():
+            with contextlib.suppress(psycopg.Error), self._listening() as link:
+                if link.pooled:  # the notice would go to whoever has that server connection next
+                    return
+                link.execute(f"LISTEN {self._channel}")
+                link.flush()
+                wake()
+                while not stop.is_set():
+                    if link.is_notified(0.2):
+                        wake()
+            stop.wait(0.5)
+
+    def _listening(self) -> "contextlib.closing[Link]":
+        return contextlib.closing(Link(self._server.conninfo, self._server.schema))
+
+    def examine(self) -> list[tuple[str, str]]:
+        return self.read(lambda tx: list(_risks(tx)))
+
+    def is_own(self, error: Exception) -> bool:
+        return isinstance(error, psycopg.Error)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _connect_tuned(server: Server) -> Link:
+    link = Link(server.conninfo, server.schema)
+    if not link.pooled:  # a plan that was made while a table was small is kept when it is large
+        link.execute("SELECT set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false)")
+        link.flush()
+    return link
+
+
+def _close_all(*pools: Pool) -> None:
+    for pool in pools:
+        pool.close()
+
+
+def _risks(tx: Transaction) -> Iterator[tuple[str, str]]:
+    def setting(name: str) -> str:
+        return str(tx.execute("SELECT current_setting(?)", (name,)).fetchone()[0])
+
+    for name in ("fsync", "full_page_writes"):
+        if setting(name) == "off":
+            yield "warning", f"PostgreSQL has {name} off, so a power cut can lose or damage what it has confirmed."
+    if setting("autovacuum") == "off":
+        yield "warning", "PostgreSQL has autovacuum off, so the space of pruned records is not used again."
+    # A walsender of logical replication belongs to a database. This much is visible to any user.
+    (standbys,) = tx.execute(
+        "SELECT count(*) FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datid IS NULL"
+    ).fetchone()
+    if standbys and (not setting("synchronous_standby_names") or setting("synchronous_commit") == "local"):
+        yield (
+            "warning",
+            "PostgreSQL replicates asynchronously, so a failover can forget effects that were sent, and send them "
+            "again; make a standby synchronous, or run `waypost hold` before workers reach a promoted one.",
+        )

@@ -1,0 +1,90 @@
+"""The SQL by which workers find runs, and make themselves known."""
+
+import json
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+from waypost._journal.records import Run
+from waypost._journal.states import Status
+from waypost._store import runs
+from waypost._store.transaction import REPEATABLE, Transaction, escape, unescape
+
+Known: TypeAlias = Collection[tuple[str, str]]
+"""Names and versions of workflows."""
+
+_SELECT = f"SELECT {runs.FIELDS}, NULL FROM waypost_runs"
+_MOST_TIMERS = 1000
+
+
+def _servable(app: str, known: Known) -> tuple[str, list[str]]:
+    """A cancel runs none of the workflow's code, so any version will do for that."""
+    each = " OR ".join(["workflow = ? AND (version = ? OR interrupt = 'cancel')"] * len(known))
+    return f"app = ? AND ({each})", [escape(app), *(escape(part) for workflow in known for part in workflow)]
+
+
+def queue_due(tx: Transaction, app: str) -> None:
+    """Queues the runs whose time has come."""
+    sql = f"SELECT id FROM waypost_runs WHERE app = ? AND wake_at <= ? ORDER BY wake_at LIMIT {_MOST_TIMERS}"
+    for (run_id,) in tx.execute(sql + tx.skip_locked, (escape(app), tx.now)).fetchall():
+        runs.set_status(tx, run_id, Status.QUEUED)
+
+
+def ready(tx: Transaction, app: str, known: Known, queue: str, limit: int) -> list[Run]:
+    """Locks the most urgent runs of a queue that nobody else is claiming."""
+    servable, values = _servable(app, known)
+    sql = (
+        f"{_SELECT} WHERE status = 'queued' AND behind = 0 AND {servable} "
+        f"AND queue = ? AND (owner IS NULL OR lease_until < ?) "
+        f"ORDER BY priority DESC, created_at LIMIT ?{tx.skip_locked}"
+    )
+    return [runs.from_row(row) for row in tx.execute(sql, (*values, queue, tx.now, limit)).fetchall()]
+
+
+def unattended(tx: Transaction, app: str, known: Known, site: str) -> list[Run]:
+    """Running runs that may have lost their owner: its lease is over, or it is at this `site` and can be asked."""
+    servable, values = _servable(app, known)
+    sql = (
+        f"{_SELECT} WHERE status = 'running' AND {servable} "
+        f"AND (owner IS NULL OR lease_until < ? OR substr(owner, 1, {len(site)}) = ?)"
+    )
+    return [runs.from_row(row) for row in tx.execute(sql, (*values, tx.now, site)).fetchall()]
+
+
+def lock_if_unchanged(tx: Transaction, seen: Run) -> Run | None:
+    row = tx.execute(f"{_SELECT} WHERE id = ? AND epoch = ?{tx.skip_locked}", (seen.id, seen.epoch)).fetchone()
+    return runs.from_row(row) if row else None
+
+
+def occupants(tx: Transaction, app: str, queue: str) -> set[str]:
+    """The runs that count against a queue's limit. Nobody else can add one until the commit."""
+    tx.lock(f"queue {escape(app)} {queue}")
+    sql = "SELECT id FROM waypost_runs WHERE status = 'running' AND app = ? AND queue = ? AND lease_until > ?"
+    return {run_id for (run_id,) in tx.execute(sql, (escape(app), queue, tx.now))}
+
+
+def announce(tx: Transaction, worker_id: str, live_until: float, about: dict[str, Any]) -> None:
+    tx.execute(
+        f"{REPEATABLE}INSERT INTO waypost_workers VALUES (?, ?, ?) ON CONFLICT (id) "
+        "DO UPDATE SET live_until = excluded.live_until, about = excluded.about",
+        (worker_id, live_until, json.dumps(about)),
+    )
+
+
+def withdraw(tx: Transaction, worker_id: str) -> None:
+    tx.execute(f"{REPEATABLE}DELETE FROM waypost_workers WHERE id = ?", (worker_id,))
+
+
+def workers(tx: Transaction) -> list[dict[str, Any]]:
+    """What each has said about itself, unless it has been silent for too long."""
+    rows = tx.execute("SELECT about FROM waypost_workers WHERE live_until > ?", (tx.now,))
+    return [json.loads(about) for (about,) in rows]
+
+
+def demand(tx: Transaction) -> list[tuple[Any, ...]]:
+    """For each app, workflow, version and queue: how many runs need a worker now or later, and one of them."""
+    rows = tx.execute(
+        "SELECT app, workflow, version, queue, count(*), min(id) FROM waypost_runs "
+        "WHERE status IN ('queued', 'waiting', 'running') AND lease_until < ? GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4",
+        (tx.now,),
+    )
+    return [(unescape(app), unescape(name), unescape(version), *rest) for app, name, version, *rest in rows]

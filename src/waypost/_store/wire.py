@@ -1,0 +1,219 @@
+"""One connection to PostgreSQL, driven through libpq's pipeline mode.
+
+A statement is sent only when a result is asked for or its transaction ends, so most share a round trip.
+"""
+
+import contextlib
+import functools
+import itertools
+import re
+import selectors
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+
+from waypost._store.transaction import REPEATABLE
+
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+    "fallback_application_name": "waypost",
+}
+_MOST_PREPARED = 500
+_MOST_PENDING = 2000
+_FAILED, _SKIPPED, _SYNC = map(
+    int, (pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED, pq.ExecStatus.PIPELINE_SYNC)
+)
+_TABLE = re.compile(r"""(?<!INDEX )(?<!['"])\bwaypost_(?=[a-z])""")
+_names = itertools.count()
+
+
+class Statement(NamedTuple):
+    text: bytes
+    name: bytes
+    writes: bool
+    """Whether sending it twice could differ from sending it once."""
+
+
+@functools.lru_cache(2 * _MOST_PREPARED)
+def translate(sql: str, schema: str) -> Statement:
+    """The shared SQL in this dialect. Each table gets its schema, as a pooler would not keep a search path."""
+    numbers = itertools.count(1)
+    text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace(" BLOB", " BYTEA")
+    text = _TABLE.sub(lambda _: f"{quoted(schema)}.waypost_", text)
+    writes = not sql.startswith(("SELECT", "BEGIN", "COMMIT", REPEATABLE))
+    return Statement(text.encode(), b"waypost%d" % next(_names), writes)
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Rows:
+    __slots__ = ("_link", "result")
+
+    def __init__(self, link: "Link") -> None:
+        self._link = link
+        self.result: Any = None
+
+    def _ready(self) -> Any:
+        if self.result is None:
+            self._link.flush()
+        return self.result
+
+    @property
+    def rowcount(self) -> int:
+        return self._ready().command_tuples or 0
+
+    @property
+    def description(self) -> list[tuple[str]]:
+        result = self._ready()
+        return [(result.fname(column).decode(),) for column in range(result.nfields)]
+
+    def fetchall(self) -> list[Any]:
+        result = self._ready()
+        if not (count := result.ntuples):
+            return []
+        if count == result.nfields == 1 and result.get_value(0, 0) is None:  # the fence's answer to nearly every step
+            return [(None,)]
+        loader = Transformer()  # its own, as a result may be read after its link has gone to another thread
+        loader.set_pgresult(result)
+        return loader.load_rows(0, count, tuple)
+
+    def fetchone(self) -> Any:
+        return next(iter(self.fetchall()), None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchall())
+
+
+class Link:
+    def __init__(self, conninfo: str, schema: str) -> None:
+        options: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(conninfo) | {"client_encoding": "UTF8"}
+        self.connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
+        self.reply_seconds = 10.0
+        """How long the server may be silent before the connection counts as lost."""
+        self.receipt: str | None = None
+        """That of its last commit, which the next one clears away."""
+        self.first_trip: tuple[float, float] | None = None
+        """When the first flush since this was cleared began and ended."""
+        self.has_written = False
+        """Whether a statement that is not repeatable has been given since this was cleared."""
+        self._schema = schema
+        self._raw = self.connection.pgconn
+        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._selector.register(self._raw.socket, selectors.EVENT_READ)
+        self._socket = self._raw.socket
+        self._pending: list[tuple[Statement, Sequence[Any], Rows]] = []
+        self._prepared: set[bytes] = set()
+        self.pooled = True
+        try:
+            sql = "SELECT pg_backend_pid(), current_setting(?), current_setting(?)"
+            pid, commit, isolation = self.execute(sql, ("synchronous_commit", "transaction_isolation")).fetchone()
+        except BaseException:
+            self.close()
+            raise
+        # A pooler makes up the id that it gives at the start. Behind one, nothing outlasts a transaction.
+        self.pooled = pid != self._raw.backend_pid
+        self.commits_lazily = commit == "off"
+        self.reads_committed = isolation == "read committed"
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
+        rows, statement = Rows(self), translate(sql, self._schema)
+        self.has_written |= statement.writes
+        self._pending.append((statement, parameters, rows))
+        if len(self._pending) >= _MOST_PENDING:
+            self.flush()
+        return rows
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._raw.transaction_status != pq.TransactionStatus.IDLE
+
+    def unsend(self, count: int) -> None:
+        """Takes back the first statements that are pending."""
+        del self._pending[:count]
+
+    def flush(self) -> None:
+        """Sends what is pending, and raises the first error."""
+        pending, self._pending = self._pending, []
+        try:
+            sent_at = time.time()
+            error = self._receive(self._send(pending))
+            self.first_trip = self.first_trip or (sent_at, time.time())
+        except BaseException:
+            self.close()  # nobody knows where in the conversation it is
+            raise
+        if error:
+            raise error
+
+    def _send(self, pending: list[tuple[Statement, Sequence[Any], Rows]]) -> list[Rows | bytes]:
+        """Returns, for each result to come, where it goes or which statement it has prepared."""
+        raw, preparing = self._raw, set()
+        awaited: list[Rows | bytes] = []
+        raw.enter_pipeline_mode()
+        for (text, name, _), parameters, rows in pending:
+            values = [value if value is None or type(value) is bytes else str(value).encode() for value in parameters]
+            formats = [type(value) is bytes for value in parameters]
+            if name not in self._prepared and name not in preparing:
+                if self.pooled or len(self._prepared) >= _MOST_PREPARED:
+                    raw.send_query_params(text, values, None, formats)
+                    awaited.append(rows)
+                    continue
+                raw.send_prepare(name, text)
+                preparing.add(name)
+                awaited.append(name)
+            raw.send_query_prepared(name, values, formats)
+            awaited.append(rows)
+        raw.pipeline_sync()
+        while raw.flush():
+            self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            self._await_server()
+            self._selector.modify(self._socket, selectors.EVENT_READ)
+        return awaited
+
+    def _receive(self, awaited: list[Rows | bytes]) -> psycopg.Error | None:
+        raw, error, targets = self._raw, None, iter(awaited)
+        while True:
+            while raw.is_busy():
+                self._await_server()
+            if (result := raw.get_result()) is None:
+                if raw.status == pq.ConnStatus.BAD:
+                    raise error or psycopg.OperationalError("the connection is lost")
+            elif (status := result.status) == _SYNC:
+                raw.exit_pipeline_mode()
+                return error
+            elif status == _FAILED:
+                error = error or psycopg.errors.error_from_result(result)
+            elif error is None and status != _SKIPPED:
+                if isinstance(target := next(targets), Rows):
+                    target.result = result
+                else:
+                    self._prepared.add(target)
+
+    def _await_server(self) -> None:
+        if not self._selector.select(self.reply_seconds):
+            raise psycopg.OperationalError(f"the server has not answered for {self.reply_seconds:g} seconds")
+        self._raw.consume_input()
+
+    def is_notified(self, seconds: float) -> bool:
+        if self._selector.select(seconds):
+            self._raw.consume_input()
+        return bool(list(iter(self._raw.notifies, None)))
+
+    def roll_back(self) -> None:
+        self._pending.clear()
+        with contextlib.suppress(psycopg.Error):
+            if not self.connection.closed and self.in_transaction:
+                self.execute("ROLLBACK")
+                self.flush()
+
+    def close(self) -> None:
+        self.connection.close()

@@ -1,0 +1,71 @@
+"""Worker: `waypost worker` inside your own asyncio program."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Self
+
+from waypost._app import App
+from waypost._errors import UsageError
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import whole_number
+from waypost._runtime import worker
+
+
+class Worker:
+    """Drives the runs of these apps that are queued, due or orphaned. Await `run()`, or use `async with`.
+
+    It serves `queues`, by default all that the apps declare, and at most `concurrency` runs at a time. When it is
+    stopped, steps in flight have `grace` to finish, and effects in flight as long as they need.
+    """
+
+    def __init__(
+        self, *apps: App, queues: Collection[str] | None = None, concurrency: int = 100, grace: Duration = 25
+    ) -> None:
+        if not apps or not all(isinstance(app, App) for app in apps):
+            raise UsageError("A Worker takes one or more waypost.App.")
+        self._homes = [app._home for app in dict.fromkeys(apps)]
+        declared = sorted({queue for home in self._homes for queue in home.queues})
+        if isinstance(queues, str) or not (queues is None or (isinstance(queues, Collection) and queues)):
+            raise UsageError(f"queues= is a list of one or more names, not {queues!r}.")
+        if unknown := [queue for queue in queues or () if queue not in declared]:
+            raise UsageError(f"There is no queue {unknown[0]!r}; the queues are {', '.join(declared)}.")
+        self._queues = queues
+        self._concurrency = whole_number(concurrency, "concurrency=", least=1)
+        self._grace_seconds = seconds(grace, "grace=", zero=True)
+        self._working: tuple[worker.Worker, asyncio.AbstractEventLoop] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def _prepare(self) -> worker.Worker:
+        if self._working:
+            raise UsageError("This worker is running already.")
+        for home in self._homes:
+            home.engine()
+        self._working = (
+            worker.Worker(self._homes, self._concurrency, self._queues, self._grace_seconds),
+            asyncio.get_running_loop(),
+        )
+        return self._working[0]
+
+    async def _work(self, working: worker.Worker, drain: bool) -> None:
+        try:
+            await working.work(drain=drain)
+        finally:
+            self._working = None
+
+    async def run(self, *, drain: bool = False) -> None:
+        """Works until `stop()`, or with `drain` until no run is ready. Cancelling it is a stop with no grace."""
+        await self._work(self._prepare(), drain)
+
+    def stop(self) -> None:
+        """Takes no more runs, and hands each back at its next call. Safe from any thread or a signal handler."""
+        if working := self._working:
+            working[1].call_soon_threadsafe(working[0].stop)
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._work(self._prepare(), False))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        if self._task:
+            await self._task
