@@ -64,7 +64,8 @@ def answer():
             for name, value in {"Content-Type": "application/json", **headers}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(json.dumps({"error": body}).encode())
+            text = json.dumps({"error": body})
+            self.wfile.write((f"event: error\ndata: {text}\n\n" if status == 200 else text).encode())
 
         def log_message(self, *_):
             pass
@@ -122,3 +123,27 @@ def test_parsing_errors_are_invalid_output_and_the_unknown_is_permanent():
     assert {classify(error) for error in (KeyError(), FileNotFoundError(2, ""), httpx.UnsupportedProtocol(""))} == {
         "permanent"
     }
+
+
+def streamed_by_openai(url):
+    with openai.OpenAI(base_url=url, api_key="key", max_retries=0) as client:
+        list(client.chat.completions.create(model="m", messages=MESSAGES, stream=True))
+
+
+def streamed_by_anthropic(url):
+    with anthropic.Anthropic(base_url=url, api_key="key", max_retries=0) as client:
+        list(client.messages.create(model="m", max_tokens=1, messages=MESSAGES, stream=True))
+
+
+@pytest.mark.parametrize(
+    ("ask", "body", "expected"),
+    [
+        (streamed_by_anthropic, {"type": "overloaded_error"}, "transient"),
+        (streamed_by_anthropic, {"type": "rate_limit_error"}, "rate_limited"),
+        (streamed_by_anthropic, {"type": "invalid_request_error"}, "permanent"),
+        (streamed_by_openai, {"type": "server_error"}, "transient"),
+        (streamed_by_openai, {"code": "context_length_exceeded"}, "context_overflow"),
+    ],
+)
+def test_an_error_in_the_middle_of_a_stream_has_its_class(answer, ask, body, expected):
+    assert classify(answer(ask, 200, {"Content-Type": "text/event-stream"}, **body)) == expected

@@ -317,6 +317,7 @@ def test_a_loop_that_stays_unhealthy_raises_and_a_replay_agrees(project):
         ("turn, 0, healthy=bool, setbacks=-1", "setbacks="),
         ("turn, 0, check_every=2", "need healthy="),
         ("turn, 0, tags=lambda n: 5", "tags= returns a string"),
+        ("turn, 0, tags=str", "could be taken for the number"),
         ("turn, 0, tag='x'", "has no option tag="),
     ],
 )

@@ -185,3 +185,18 @@ def test_a_guard_compares_with_the_answer_of_a_fallback_and_reads_through_it_aga
     """
     write(project, "retries=0, check=lambda answer: False, fallback=small", call="await pay(await ask('hi'))", more=pay)
     assert (project.call(), len(notes("tries"))) == ("small", 2)
+
+
+def test_a_hook_that_cannot_classify_an_error_leaves_that_to_waypost(project):
+    write(project, "classify=lambda error: error.status_code", "if this.number == 1: raise ConnectionError")
+    assert (project.call(), recovery(project)) == ("large", [("transient", "back_off")])
+
+
+def test_a_run_that_resumes_after_the_deadline_does_not_try_again(project):
+    write(project, "retries=waypost.Retry(first=100, longest=100, jitter=0, deadline=200)", "raise ConnectionError")
+    project.waits()
+    agent = project.load()
+    move_clock(agent.app, 3600)
+    with pytest.raises(waypost.RunFailed, match="ConnectionError"):
+        finish(agent.main.run("r"))
+    assert len(notes("tries")) == 1

@@ -266,3 +266,5 @@ class Event:
     """The first call that was set aside."""
     first_call: int | None = None
     """The first number that the new branch can use."""
+    loop: int | None = None
+    """The call of the loop that had a setback."""

@@ -41,6 +41,8 @@ class _Index:
         self.twins: dict[tuple[_Identity, int, int], Call] = {}
         self.owed_by_name: dict[tuple[str, Kind, str], dict[int, Call]] = {}
         self.owed_effects: dict[int, Call] = {}
+        self.barring: dict[tuple[Kind, str], dict[int, Call]] = {}
+        """In whatever scope: a retry may come to the same work in a new child or loop."""
         self.inside: dict[str, list[Call]] = {}
         for call in calls:
             self._add(call)
@@ -55,7 +57,7 @@ class _Index:
         elif call.stands and (not call.excused or call.kind is Kind.UNDO):
             self.owed_effects[call.number] = call
         elif call.stands and call.ledger.bars_namesakes:
-            self.owed_by_name.setdefault(identity[:3], {})[call.number] = call
+            self.barring.setdefault(identity[1:3], {})[call.number] = call
         scope = call.scope
         while scope:
             self.inside.setdefault(scope, []).append(call)
@@ -65,6 +67,7 @@ class _Index:
         identity = _identity(call)
         del self.equal[identity][call.number]
         self.owed_effects.pop(call.number, None)
+        self.barring.get(identity[1:3], {}).pop(call.number, None)
         self.owed_by_name.get(identity[:3], {}).pop(call.number, None)
 
 
@@ -152,8 +155,15 @@ class Replay:
     def obstacles(self, request: Request) -> Collection[Call]:
         """The recorded calls that must be claimed before this unrecorded one may start."""
         identity = _identity(request)
-        effects = self._index.owed_effects if request.kind in _ACTS else None
-        return (effects or self._index.owed_by_name.get(identity[:3]) or self._index.equal.get(identity) or {}).values()
+        index = self._index
+        effects = (index.owed_effects or index.barring.get(identity[1:3])) if request.kind in _ACTS else None
+        return (effects or index.owed_by_name.get(identity[:3]) or index.equal.get(identity) or {}).values()
+
+    def unclaimed_named(self, scope: str, kind: Kind, name: str, *, unless: str) -> list[Call]:
+        """Empty if one of them has the digest `unless`."""
+        if self._index.equal.get((scope, kind, name, unless)):
+            return []
+        return list(self._index.owed_by_name.get((scope, kind, name), {}).values())
 
     def owed_effects(self) -> Collection[Call]:
         return self._index.owed_effects.values()

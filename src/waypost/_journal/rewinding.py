@@ -1,7 +1,7 @@
 """What a rewind sets aside, and what it cannot."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from waypost._journal import checkpoints
 from waypost._journal.records import Call
@@ -36,10 +36,26 @@ class Plan:
 
 def to_checkpoint(calls: Sequence[Call], number: int, loop_scope: str, passes: int) -> Plan:
     """Later passes go whatever their numbers, which are lower where a damaged checkpoint has been made again."""
-    return plan(calls, number + 1, lambda call: checkpoints.pass_of(call, loop_scope) > passes)
+
+    def is_later(call: Call) -> bool:
+        return checkpoints.pass_of(call, loop_scope) > passes or bool(call.entry and call.entry.rejoined >= number)
+
+    return plan(calls, number + 1, is_later, loop_scope)
 
 
-def plan(calls: Sequence[Call], before: int, also: Callable[[Call], bool] = lambda _: False) -> Plan:
+def setback(inside: Sequence[Call], healthy: int, loop_scope: str) -> Plan:
+    """Back to a loop's `healthy` checkpoint. Nobody has asked for it, so it repeats nothing that a saga has undone."""
+    passes = next((checkpoints.pass_of(call, loop_scope) for call in inside if call.number == healthy), 0)
+    later = {call.number for call in inside if checkpoints.pass_of(call, loop_scope) > passes}
+    if undos := [call.number for call in inside if call.kind is Kind.UNDO and call.number in later]:
+        found = plan(inside, max(undos) + 1, lambda call: call.number in later and call.scope == loop_scope)
+    else:
+        found = to_checkpoint(inside, healthy, loop_scope, passes)
+    return replace(found, standing=[call for call in found.standing if not call.ledger.adrift])  # --allow-new holds
+
+
+def plan(calls: Sequence[Call], before: int, also: Callable[[Call], bool] = lambda _: False, scope: str = "") -> Plan:
+    """`also` picks further calls for the tail, and `scope` is reopened even if it loses none."""
     undos = [call for call in calls if call.kind is Kind.UNDO]
     for undo in reversed(undos):
         if undo.state is State.DONE and undo.number >= before:
@@ -52,7 +68,10 @@ def plan(calls: Sequence[Call], before: int, also: Callable[[Call], bool] = lamb
     tail = {call.number: call for call in calls if in_tail(call)}
     tail |= {undo.number: undo for undo in undos if undo.ledger.undoes in tail}
     standing = [call for call in tail.values() if call.is_own_act]
-    standing_scopes, tail_scopes = _scopes_around(standing), _scopes_around(tail.values())
+    standing_scopes, tail_scopes = (
+        _around(c.scope for c in standing),
+        _around([scope, *(c.scope for c in tail.values())]),
+    )
 
     def reopens(call: Call) -> bool:
         scopes = standing_scopes if call.number in tail else tail_scopes
@@ -69,6 +88,5 @@ def plan(calls: Sequence[Call], before: int, also: Callable[[Call], bool] = lamb
     )
 
 
-def _scopes_around(calls: Iterable[Call]) -> set[str]:
-    scopes = {call.scope for call in calls}
-    return {scope[: end + 1] for scope in scopes for end, character in enumerate(scope) if character == "/"}
+def _around(scopes: Iterable[str]) -> set[str]:
+    return {scope[: end + 1] for scope in set(scopes) for end, character in enumerate(scope) if character == "/"}

@@ -48,6 +48,12 @@ _OVERFLOW_WORDS = (
     "exceed_context_size_error",
     "maximum context length",
 )
+_STREAM_STATUSES = dict.fromkeys(_OVERFLOW_WORDS, 400) | {
+    "rate_limit": 429,
+    "overloaded_error": 529,
+    "server_error": 500,
+    "'api_error'": 500,
+}
 _LONGEST_RETRY_AFTER_SECONDS = 86_400
 
 
@@ -75,9 +81,12 @@ def _class_of(error: BaseException) -> ErrorClass | None:
     status = (
         _attribute(error, "status_code") or _attribute(error, "response", "status_code") or _attribute(error, "status")
     )
-    if type(status) is not int or status < 400:
-        return None
     said = f"{_attribute(error, 'body')} {_attribute(error, 'response', 'text')}"[:10_000]
+    if type(status) is not int or status < 400:  # an error in the middle of a stream says in words what it is
+        in_stream = type(error).__module__.partition(".")[0] in ("openai", "anthropic")
+        status = next((code for words, code in _STREAM_STATUSES.items() if in_stream and words in said), None)
+        if status is None:
+            return None
     if status == 429:
         return ErrorClass.PERMANENT if "insufficient_quota" in said else ErrorClass.RATE_LIMITED
     if any(words in said for words in _OVERFLOW_WORDS):

@@ -71,5 +71,7 @@ class Retry:
         else:
             full = min(self._first_seconds * self._factor ** min(failures - 1, 100), self._longest_seconds)
             strategy, pause = Strategy.BACK_OFF, full * (1 - self._jitter * chance)
-        late = self._deadline_seconds is not None and elapsed_seconds + pause > self._deadline_seconds
-        return None if late else (strategy, pause)
+        return None if self._is_late(elapsed_seconds + pause) else (strategy, pause)
+
+    def _is_late(self, elapsed_seconds: float) -> bool:
+        return self._deadline_seconds is not None and elapsed_seconds > self._deadline_seconds

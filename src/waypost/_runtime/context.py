@@ -25,9 +25,31 @@ def lane() -> object:
 
 
 class Region:
-    """A part of a workflow that can be over before all its branches are: a saga, or one contender in a race."""
+    """A part of a workflow that can be over before all its branches are: a saga, a contender in a race, a pass."""
 
     shut = False
+
+    def refusal(self) -> BaseException:
+        """What a branch gets for a call that it makes too late."""
+        return Sealed()
+
+
+class Pass(Region):
+    """One pass of a loop. It keeps track of its branches, since no replay would come to them after its checkpoint."""
+
+    def __init__(self, name: str) -> None:
+        self.trunk = lane()
+        self.branches: set[Any] = set()
+        """The tasks that have made a call in it, and the threads that are in one. A pool's threads never end."""
+        self._name = name
+
+    def has_branches(self) -> bool:
+        return any(
+            each.is_alive() if isinstance(each, threading.Thread) else not each.done() for each in self.branches.copy()
+        )
+
+    def refusal(self) -> BaseException:
+        return UsageError(f"A branch of {self._name} made a call after that pass had ended; await it within the pass.")
 
 
 class Contender(Region):
@@ -59,9 +81,14 @@ class Branch(NamedTuple):
 
     def request(self, kind: Kind, name: str, digest: str = "") -> Request:
         request = Request(kind, name, digest, self.scope, self.after)
-        if lane() is not self.trunk:
+        if (here := lane()) is not self.trunk:
             with self.execution.lock:
                 self.execution.replay.count_twin(request)
+        for region in reversed(self.regions):
+            if isinstance(region, Contender):  # the race sees to its own
+                break
+            if isinstance(region, Pass) and here is not region.trunk:
+                region.branches.add(here)
         return request
 
     def passed(self, number: int, here: object = None) -> None:
@@ -69,6 +96,10 @@ class Branch(NamedTuple):
         here = here or lane()
         if not (lanes and lanes[-1] is here):
             lanes = (*lanes[-_MOST_LANES:], here)
+        if regions and isinstance(here, threading.Thread):
+            for region in regions:
+                if isinstance(region, Pass):
+                    region.branches.discard(here)
         place.set(tuple.__new__(Branch, (execution, trunk, scope, number, regions, child, lanes)))
 
     @property
@@ -76,12 +107,13 @@ class Branch(NamedTuple):
         return [region for region in self.regions if isinstance(region, Members)]
 
     def check_open(self) -> None:
-        """Ends a branch that has outlived its saga or lost its race."""
-        if self.regions and any(region.shut for region in self.regions):
-            raise Sealed
+        """Ends a branch that has outlived its saga or its pass, or lost its race."""
+        for region in self.regions:
+            if region.shut:
+                raise region.refusal()
 
     def check_may_act(self, what: str) -> None:
-        if len(self.sagas) < len(self.regions):
+        if any(isinstance(region, Contender) for region in self.regions):
             raise UsageError(f"{what} was called inside waypost.first, which races only steps and waits.")
 
 

@@ -32,8 +32,6 @@ class Engine:
         self.patience_seconds = patience_seconds
         self.stragglers: dict[tuple[str, float], Callable[[], bool]] = {}
         """Attempts that ran out of time here, by key and time of sending, and whether each is still going."""
-        self.files_lost = False
-        """The file of a large value was missing, so none is taken to exist because a row names it."""
         self.listened_at = 0.0
         self.pid = os.getpid()
         self._lock = threading.Lock()

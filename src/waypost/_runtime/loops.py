@@ -1,23 +1,24 @@
 """`waypost.loop`: each pass is a scope that ends in a checkpoint, and a replay skips to the latest."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
-from waypost._errors import Unhealthy, Unstorable, UsageError
+from waypost._errors import Undecodable, Unhealthy, Unstorable, UsageError
 from waypost._journal import checkpoints, rewinding
-from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.records import Call, Event
 from waypost._journal.states import Kind, State, Status
 from waypost._policy.retries import whole_number
 from waypost._runtime import claims, context, parking, scopes
 from waypost._runtime.chains import Chain
-from waypost._runtime.context import Branch
-from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.context import Branch, Pass
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, holds_up_a_loop
+from waypost._runtime.execution import Stillness
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.signatures import is_async
-from waypost._store import calls, history
+from waypost._store import calls, history, messages
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
 from waypost._values.blobs import Tree
@@ -26,6 +27,7 @@ S = TypeVar("S")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
+_JOIN_SECONDS = 0.01
 _MOST_TAGS = 32
 _MAX_CHARACTERS = 256
 
@@ -90,14 +92,14 @@ async def _loop(driver: Driver, turn: Callable[[Any], Any], state: Any, given: _
     except Unstorable as error:
         raise Unstorable(f"The first state of the loop {options.name} cannot be stored: {error}") from None
     fingerprint = codec.fingerprint({"state": state})
-    request = branch.request(Kind.LOOP, options.name, fingerprint.digest)
+    request = branch.request(Kind.LOOP, options.name, _recorded_digest(branch, options.name, state, fingerprint.digest))
     call = await claims.admit(driver, branch, request, fingerprint)
     if call and call.state is State.DONE:
         await scopes.skip(driver, branch, call.inner_scope, call.position)
         return await claims.replayed(driver, branch, codec, call)
     if call is None:
         call = request.call(execution.lease.next_number(), State.RUNNING, execution.environment.now())
-        call.compared = blobs.pack(fingerprint.arguments)
+        call.compared, call.args = blobs.pack(fingerprint.arguments), blobs.pack(tree)
         await execution.save(driver, call, f"the start of {options.name}", new=True)
     outcome = await _Loop(driver, branch, call, options, tree).play(state)
 
@@ -108,6 +110,18 @@ async def _loop(driver: Driver, turn: Callable[[Any], Any], state: Any, given: _
             raise Unstorable(f"The result of {options.name} (call {number}) cannot be stored: {error}") from None
 
     return await scopes.conclude(driver, branch, call, outcome, codec, store)
+
+
+def _recorded_digest(branch: Branch, name: str, state: Any, digest: str) -> str:
+    """That of a recorded loop whose first state, read with today's classes, is this one. Else `digest`."""
+    execution, codec = branch.execution, branch.execution.workflow.home.codec
+    with execution.lock:
+        namesakes = execution.replay.unclaimed_named(branch.scope, Kind.LOOP, name, unless=digest)
+    for call in namesakes:
+        with contextlib.suppress(Undecodable):
+            if not codec.differences(codec.load(call.args or b""), state):
+                return call.digest
+    return digest
 
 
 class _Loop:
@@ -123,17 +137,36 @@ class _Loop:
         driver, execution, chain = self._driver, self._execution, self._chain
         state = await self._resume(state)
         while True:
+            region, branch = Pass(f"pass {chain.passes + 1} of {self._options.name}"), self._branch
             scope = checkpoints.scope_of_pass(self._call, chain.passes + 1)
-            here = self._branch._replace(trunk=context.lane(), scope=scope, after=self._call.number)
+            here = branch._replace(
+                trunk=region.trunk, scope=scope, after=self._call.number, regions=(*branch.regions, region)
+            )
             with context.Entering(here):
                 outcome = await driver.invoke(functools.partial(self._options.turn, state))
                 execution.check()
-                if outcome.error or isinstance(outcome.value, Done):
-                    return outcome if outcome.error else Outcome(outcome.value.result)
+                if outcome.error:
+                    return outcome
+                await self._join(region)
+                if isinstance(outcome.value, Done):
+                    region.shut = True
+                    return Outcome(outcome.value.result)
                 try:
-                    state = await self._end_pass(here, state, outcome.value)
+                    state = await self._end_pass(here.scope, region, state, outcome.value)
                 except Exception as error:
                     return Outcome(error=error)
+
+    async def _join(self, region: Pass) -> None:
+        """Waits for the branches of a pass, for as long as any of them makes calls or waits for something on record."""
+        driver, execution = self._driver, self._execution
+        await driver.give_way()  # a task that has only just been created gets to its first call
+        stillness = Stillness(execution)
+        while region.has_branches() and not holds_up_a_loop(driver):
+            if stillness.seconds > execution.engine.patience_seconds and not (
+                execution.parked or execution.held_back.count
+            ):
+                return
+            await stillness.tick(driver, execution.changed.version, _JOIN_SECONDS)
 
     async def _resume(self, first_state: Any) -> Any:
         execution, inner = self._execution, self._call.inner_scope
@@ -149,7 +182,7 @@ class _Loop:
         await claims.keep_order(self._driver, execution, latest, replayed=True)
         return state
 
-    async def _end_pass(self, here: Branch, old: Any, new: Any) -> Any:
+    async def _end_pass(self, scope: str, region: Pass, old: Any, new: Any) -> Any:
         """Returns the new state as a later process would restore it."""
         driver, execution, options = self._driver, self._execution, self._options
         codec, number = execution.workflow.home.codec, self._chain.passes + 1
@@ -163,24 +196,25 @@ class _Loop:
         if due and options.healthy and (complaint := await self._complaint(options.healthy, codec.value_of(tree))):
             await self._set_back(f"pass {number} of {options.name} is unhealthy: {complaint}")
         tags = await self._tags(options.tags, codec.value_of(tree)) if options.tags else []
-        await scopes.account(driver, execution, here.scope, f"ended pass {number} of {options.name}")
-        await driver.give_way()
-        here.check_open()
+        region.shut = True
+        await scopes.account(driver, execution, scope, f"ended pass {number} of {options.name}")
+        self._branch.check_open()
         await execution.heed(driver)
         await claims.keep_to_budget(driver, execution, new_call=True)
         if execution.environment.rehearsing:
             await parking.end_of_record(driver, execution, f"the end of pass {number} of {options.name}")
         await self._chain.extend(tree, tags, checked=due)
         with execution.lock:
-            execution.replay.forget(here.scope)
+            execution.replay.forget(scope)
         execution.check()
         return state
 
     async def _complaint(self, healthy: Callable[[Any], Any], state: Any) -> str | None:
         verdict = (await self._driver.invoke(functools.partial(healthy, state))).unwrap()
+        verdict = "; ".join(map(str, verdict)) if isinstance(verdict, list) else verdict
         if isinstance(verdict, str):
             return self._execution.workflow.home.codec.scrubber.text(verdict)[:1000]
-        if isinstance(verdict, list | tuple | dict | set):
+        if isinstance(verdict, tuple | dict | set):
             raise UsageError(f"healthy= returned a {type(verdict).__name__}, which is neither yes nor no.")
         return None if verdict is None or verdict else "its state did not pass the check"
 
@@ -192,6 +226,8 @@ class _Loop:
                 f"tags= returns a string of 1 to {_MAX_CHARACTERS} characters, a list of at most {_MOST_TAGS}, "
                 f"or None; got {found!r:.80}."
             )
+        if numeral := next((tag for tag in found if tag.isdigit()), None):
+            raise UsageError(f"The tag {numeral!r} could be taken for the number of a checkpoint; add a word to it.")
         return [self._execution.workflow.home.codec.scrubber.text(tag) for tag in found]
 
     async def _set_back(self, why: str) -> None:
@@ -205,7 +241,8 @@ class _Loop:
         setbacks = 0
         for event in execution.read(lambda tx: history.load(tx, execution.run_id)):
             anew = event.action == "retry" or (event.action == "rewind" and event.by != history.AUTOMATIC)
-            setbacks = 0 if anew else setbacks + ((event.action, event.before) == ("setback", self._chain.healthy + 1))
+            counts = event.loop == self._call.number and (event.first_call or 0) > self._chain.healthy
+            setbacks = 0 if anew else setbacks + counts
         if setbacks < self._options.setbacks:
             await execution.land(driver)
             await execution.end(driver, functools.partial(self._go_back, why), Status.QUEUED)
@@ -217,18 +254,10 @@ class _Loop:
 
     def _go_back(self, why: str, tx: Transaction) -> None:
         run_id, inner = self._execution.run_id, self._call.inner_scope
-        inside = calls.inside(tx, run_id, self._call)
-        healthy = next((call for call in inside if call.number == self._chain.healthy), None)
-        passes = Checkpoint.of(healthy).passes if healthy else 0
-        plan = rewinding.to_checkpoint(inside, self._chain.healthy, inner, passes)
-        # What a person sent is no part of what went wrong, so the same `receive` gets it again.
-        kept = {call.number for call in plan.messages}
-        plan = replace(
-            plan,
-            set_aside=[call for call in plan.set_aside if call.number not in kept],
-            standing=[call for call in plan.standing if not call.ledger.adrift],  # --allow-new still holds for those
-        )
-        event = Event("setback", history.AUTOMATIC, tx.now, why)
+        plan = rewinding.setback(calls.inside(tx, run_id, self._call), self._chain.healthy, inner)
+        for call in plan.messages:  # what a person sent is no part of what went wrong
+            messages.put_back(tx, run_id, call.number)
+        event = Event("setback", history.AUTOMATIC, tx.now, why, loop=self._call.number)
         history.rewind(tx, run_id, plan, event, undo=False, allow_new=False, scope=inner)
 
 

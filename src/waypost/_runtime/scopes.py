@@ -1,17 +1,19 @@
 """What child runs and loops share: a scope that has finished is not replayed, so it must leave nothing open."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from waypost._errors import Unstorable
 from waypost._journal import divergence
-from waypost._journal.records import Call
+from waypost._journal.records import Call, Entry
 from waypost._journal.states import UNSETTLED, Kind, State
 from waypost._runtime import claims, sagas, undoing
 from waypost._runtime.context import Branch
 from waypost._runtime.drivers import Driver
 from waypost._runtime.execution import Execution
 from waypost._runtime.outcomes import Outcome
+from waypost._store import calls
 from waypost._values.codec import Codec
 
 
@@ -27,12 +29,21 @@ async def skip(
     with execution.lock:
         effects = [call for call in execution.replay.claim_scope(scope, its_own) if call.entry]
         execution.undone.update(call.ledger.undoes or 0 for call in effects if call.state is State.DONE)
-        for saga in branch.sagas:
-            saga.calls |= {call.number: call for call in effects if call.kind is not Kind.UNDO}
+        for call in effects:
+            if call.ledger.bars_namesakes:  # a retry left it adrift, and this is the work that made it
+                _anchor(call.ledger)
+                amend = functools.partial(calls.amend, run_id=execution.run_id, number=call.number, change=_anchor)
+                execution.unsaved.append(functools.partial(amend, owed=True))
+        for saga in branch.sagas:  # one that is still adrift was let stand by a rewind
+            saga.calls |= {c.number: c for c in effects if c.kind is not Kind.UNDO and not c.ledger.adrift}
     execution.changed.notify()
     for call in effects:
         if call.state in UNSETTLED:  # sent by a task that was left behind
             await undoing.settle_unclaimed(driver.firm(), execution, call)
+
+
+def _anchor(entry: Entry) -> None:
+    entry.adrift = entry.bars_namesakes = False
 
 
 async def account(driver: Driver, execution: Execution, scope: str, what_happened: str) -> None:

@@ -19,16 +19,25 @@ async def spill(driver: Driver, execution: Execution, call: Call) -> Work[None] 
         return None
     reference = call.outcome = bulk.reference_to(value)
     directory, location = execution.workflow.home.blobs, None
-    if directory and (execution.engine.files_lost or not execution.read(lambda tx: bulk.is_filed(tx, reference))):
+    filed = await _is_filed(driver, execution, reference) if directory else False
+    if directory and not filed:
         # A name of its own for each file, so that no prune can remove what another process has just written.
         path = location = f"{directory}/{bulk.digest_in(reference)}-{execution.environment.token()[:8]}"
         await execution.write(driver, lambda tx: bulk.add_litter(tx, path, tx.now), "the name of a file")
         await execution.offload(driver, functools.partial(bulk.write_file, path, value))
-    return lambda tx: bulk.put(tx, reference, value, location)
+    return lambda tx: bulk.put(tx, reference, value, location, filed=filed)
+
+
+async def _is_filed(driver: Driver, execution: Execution, reference: bytes) -> bool:
+    """The file is read, so that one which is lost or altered is replaced."""
+    location = execution.read(lambda tx: bulk.location_of(tx, reference))
+    return location is not None and bulk.matches(
+        reference, await execution.offload(driver, functools.partial(bulk.read_file, location))
+    )
 
 
 async def fetch(driver: Driver, execution: Execution, call: Call) -> bytes | None:
-    """The outcome itself, or None if the store's copy is damaged."""
+    """The outcome itself, or None if it is damaged."""
     reference = call.outcome or b""
     if not bulk.digest_in(reference):
         return reference
@@ -38,9 +47,8 @@ async def fetch(driver: Driver, execution: Execution, call: Call) -> bytes | Non
             value = await execution.offload(driver, functools.partial(bulk.read_file, location))
     if bulk.matches(reference, value):
         return value
-    if location:  # perhaps only not mounted, so nothing is given up for lost
-        execution.engine.files_lost = True
-        why = f"the outcome of {call.name} (call {call.number}) is missing or altered at {location}"
+    if location and value is None:  # perhaps only not mounted, so nothing is given up for lost
+        why = f"the outcome of {call.name} (call {call.number}) is missing at {location}"
         await execution.block(driver, Reason.UNDECODABLE, {"why": why, "calls": [call.number]})
     return None
 

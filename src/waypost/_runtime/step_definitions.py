@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,9 +90,14 @@ class StepDefinition(Definition):
         return None if passed else InvalidOutput(f"the result of {self.name} did not pass its check", result)
 
     def classify(self, error: BaseException) -> ErrorClass:
+        """A hook that fails is passed over. Its error would reach the workflow, and not a replay."""
         for hook in (self._classify, self.home.classify):
-            if hook and isinstance(error, Exception) and (found := hook(error)) is not None:
-                if found not in set(ErrorClass):
-                    raise UsageError(f"classify= returned {found!r}; the classes are {', '.join(ErrorClass)}.")
-                return ErrorClass(found)
+            try:
+                if hook and isinstance(error, Exception) and (found := hook(error)) is not None:
+                    return ErrorClass(found)
+            except Exception as failure:
+                logging.getLogger("waypost").warning(
+                    "classify= gave no class (%s) for an error of %s: %s",
+                    *(", ".join(ErrorClass), self.name, self.home.codec.describe(failure)),
+                )
         return classes.classify(error)

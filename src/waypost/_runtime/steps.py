@@ -176,6 +176,8 @@ class StepCall:
             execution.turned_at = now
             await driver.give_way()
         execution.check()
+        if self._tries.failures and (last_error := self._tries.overdue(now)):
+            return Outcome(error=last_error)
         if step.breaker and (refusal := await self._tries.pass_breaker(driver)):
             return Outcome(error=refusal)
         execution.environment.point("step", self._name)

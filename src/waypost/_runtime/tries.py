@@ -60,6 +60,13 @@ class Tries:
         self._reached_service = until is None
         return BreakerOpen(f"The breaker {breaker.name} is open until {clock(until)}.") if until else None
 
+    def overdue(self, now: float) -> Exception | None:
+        """The last error, if the run has come to this try only after the deadline."""
+        if not (self.failures and self.step.retry._is_late(now - self.failures[0].started)):
+            return None
+        self._reached_service = False
+        return self.last_error
+
     def failed(self, error: BaseException, started: float) -> bool:
         """Notes a failure, and says whether there is to be another try."""
         environment = self.execution.environment

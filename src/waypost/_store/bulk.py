@@ -35,21 +35,24 @@ def get(tx: Transaction, reference: bytes) -> tuple[bytes | None, str | None]:
     return (row[0], row[1]) if row else (None, None)
 
 
-def is_filed(tx: Transaction, reference: bytes) -> bool:
-    sql = "SELECT 1 FROM waypost_blobs WHERE digest = ? AND location IS NOT NULL"
-    return tx.execute(sql, (digest_in(reference),)).fetchone() is not None
+def location_of(tx: Transaction, reference: bytes) -> str | None:
+    row = tx.execute("SELECT location FROM waypost_blobs WHERE digest = ?", (digest_in(reference),)).fetchone()
+    return row[0] if row else None
 
 
-def put(tx: Transaction, reference: bytes, value: bytes, location: str | None) -> None:
-    """Keeps the value, or the `location` of a file that has it. Writing the row holds off a prune, and mends it."""
+def put(tx: Transaction, reference: bytes, value: bytes, location: str | None, *, filed: bool) -> None:
+    """Keeps the value, or the `location` of a new file that has it. `filed` says that the row's own file is sound.
+
+    The row is written in any case, which holds off a prune.
+    """
     digest = digest_in(reference)
     if location and not tx.execute("DELETE FROM waypost_litter WHERE location = ?", (location,)).rowcount:
         location = None  # it was so long on its way that a prune has taken it for litter
-    _, earlier = get(tx, reference)
-    if earlier and location:
-        add_litter(tx, earlier, tx.now)
-    elif earlier and tx.execute("UPDATE waypost_blobs SET size = size WHERE digest = ?", (digest,)).rowcount:
+    earlier = location_of(tx, reference)
+    if earlier and filed and tx.execute("UPDATE waypost_blobs SET size = size WHERE digest = ?", (digest,)).rowcount:
         return
+    if earlier:
+        add_litter(tx, earlier, tx.now)
     tx.execute(
         "INSERT INTO waypost_blobs VALUES (?, ?, ?, ?) ON CONFLICT (digest) "
         "DO UPDATE SET location = excluded.location, value = excluded.value",
@@ -77,7 +80,7 @@ def file_system(location: str) -> tuple[Any, str]:
 def write_file(location: str, value: bytes) -> None:
     system, path = file_system(location)
     try:
-        if getattr(system, "local_file", False):
+        if "://" not in location:  # fsspec would not flush it to the disk
             _write_durably(path, value)
         else:
             system.pipe_file(path, value)
