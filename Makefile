@@ -26,10 +26,11 @@ lint: $(VENV)/tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/product
+bench: $(VENV)/product servers
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/resuming.py
 	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/fleet.py
 
 # Finds PostgreSQL or installs it. Failing both, the tests that need it skip.
 servers:

@@ -16,6 +16,7 @@ from waypost._journal.records import Call, Run
 from waypost._runtime.drivers import Driver
 from waypost._runtime.environment import Environment
 from waypost._store import calls, checkpoints, runs
+from waypost._store.appends import Append
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction, Work
 
@@ -54,6 +55,11 @@ class Engine:
     def is_taken(self, run: Run, now: float) -> bool:
         """Whether another process has the run. Within this one, `reserve` decides."""
         return run.owner != self._owner and self.store.is_owned(run, now)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no other run here to share a commit with."""
+        return len(self._reserved) <= 1
 
     def is_reserved(self, run_id: str) -> bool:
         return run_id in self._reserved
@@ -126,7 +132,7 @@ class Engine:
 
     async def commit(self, driver: Driver, work: Work[T], subject: str, *, alone: bool = True) -> T:
         self.environment.point("before commit", subject)
-        result = await driver.commit(self.store, work, alone=alone and len(self._reserved) <= 1)
+        result = await driver.commit(self.store, work, alone=alone and self.is_alone)
         self.environment.point("after commit", subject)
         return result
 
@@ -196,7 +202,7 @@ class Lease:
 
     async def append(self, driver: Driver, call: Call, subject: str, *, alone: bool) -> None:
         """`write` for the record of a step and nothing else."""
-        work = calls.Append(self.run_id, self.epoch, call)
+        work = Append(self.run_id, self.epoch, call)
         await self.engine.commit(driver, work, subject, alone=alone)
         self.interrupt, self.heard_at, self.progressed = work.interrupt(), self.engine.environment.now(), True
 

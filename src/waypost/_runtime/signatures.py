@@ -28,10 +28,11 @@ class Signature:
         self.defaults = {p.name: p.default for p in every if p.default is not _Parameter.empty}
         self.required = [name for name in self.names if name not in self.defaults and name != self.spread]
         self._positional = [p.name for p in every if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self._fewest_positional = max((self.names.index(name) + 1 for name in self.required), default=0)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-        if not kwargs and len(args) == len(self._positional) == len(self.names):
-            return {self.names[0]: args[0]} if len(args) == 1 else dict(zip(self.names, args, strict=True))
+        if not kwargs and self._fewest_positional <= len(args) <= len(self._positional):
+            return {self.names[0]: args[0]} if len(args) == 1 else dict(zip(self.names, args, strict=False))
         try:
             arguments = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

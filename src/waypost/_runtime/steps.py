@@ -166,6 +166,8 @@ class StepCall:
             await execution.write(self._driver, save, subject, progress=True)
         else:
             await execution.append(self._driver, call, subject)
+        if not execution.engine.is_alone:  # the loop has turned while that was committed
+            execution.turned_at = execution.environment.now()
         return call, outcome
 
     async def _invoke(self, now: float) -> Outcome:

@@ -9,9 +9,9 @@ from zlib import crc32
 from waypost._errors import Denied
 from waypost._journal.checkpoints import Span, gaps
 from waypost._journal.records import LAST_NUMBER, Approval, Attempt, Call, Decision, Entry
-from waypost._journal.states import UNSENT, Interrupt, Kind, State, check_move
-from waypost._store import bulk, runs
-from waypost._store.transaction import REPEATABLE, Rows, Transaction, escape, unescape
+from waypost._journal.states import UNSENT, Kind, State, check_move
+from waypost._store import bulk
+from waypost._store.transaction import Transaction, escape, unescape
 from waypost._values.codec import Codec
 
 _FIELDS = (
@@ -24,13 +24,8 @@ _IS_LARGE = "entry IS NULL AND state = 'done' AND (length(outcome) >= 8192 OR bl
 _REPORTED = (
     f"{_FIELDS}, CASE WHEN {_IS_LARGE} THEN NULL ELSE checksum END, CASE WHEN {_IS_LARGE} THEN NULL ELSE outcome END"
 )
-_INTO = f"INSERT INTO waypost_calls (run, {_WHOLE}, taken_from, blob_digest)"
-_INSERT = f"{_INTO} VALUES ({', '.join('?' * 20)})"
-_APPEND = (
-    f"{REPEATABLE}WITH held AS (UPDATE waypost_runs SET crashes = 0 WHERE id = ? AND epoch = ? RETURNING interrupt), "
-    f"added AS ({_INTO} SELECT {', '.join('?' * 20)} FROM held ON CONFLICT (run, number) DO NOTHING) "
-    "SELECT interrupt FROM held"
-)
+COLUMNS = f"run, {_WHOLE}, taken_from, blob_digest"
+INSERT = f"INSERT INTO waypost_calls ({COLUMNS}) VALUES ({', '.join('?' * 20)})"
 _SELECT = f"SELECT {_WHOLE} FROM waypost_calls WHERE run = ? AND set_aside IS NULL"
 _IS_OPEN = "state IN ('sending', 'awaiting_approval', 'approved', 'waiting', 'running', 'retrying')"
 """Word for word the condition of an index, which SQLite would not use otherwise."""
@@ -182,7 +177,7 @@ def last_used(tx: Transaction, run_id: str, without: Iterable[Span] = ()) -> tup
     return max(row[0] or 0 for row in rows), max(row[1] or 0 for row in rows)
 
 
-def _row(run_id: str, call: Call) -> tuple[Any, ...]:
+def row_of(run_id: str, call: Call) -> tuple[Any, ...]:
     entry = _entry_text(call)
     return (
         *(run_id, call.number, str(call.kind), escape(call.name), call.digest, call.scope, call.after, call.twin),
@@ -194,35 +189,7 @@ def _row(run_id: str, call: Call) -> tuple[Any, ...]:
 def insert(tx: Transaction, run_id: str, call: Call) -> None:
     if call.entry:
         check_move(None, call.state)
-    tx.execute(_INSERT, _row(run_id, call))
-
-
-class Append:
-    """The commonest unit of work: the fence, and a step's record. On a server it is one statement, and repeatable."""
-
-    __slots__ = ("_answer", "_epoch", "_interrupt", "_row")
-
-    repeatable = True
-
-    def __init__(self, run_id: str, epoch: int, call: Call) -> None:
-        self._row, self._epoch = _row(run_id, call), epoch
-        self._answer: Rows | None = None
-        self._interrupt: Interrupt | None = None
-
-    def __call__(self, tx: Transaction) -> None:
-        if tx.pipelined:
-            self._answer = tx.execute(_APPEND, (self._row[0], self._epoch, *self._row))
-        else:
-            self._interrupt = runs.hold(tx, self._row[0], self._epoch, progress=True)
-            tx.execute(_INSERT, self._row)
-
-    def interrupt(self) -> Interrupt | None:
-        """What the fence said, once this is committed. Raises Superseded if nothing was recorded."""
-        if self._answer is None:
-            return self._interrupt
-        if (row := self._answer.fetchone()) is None:
-            raise runs.Superseded
-        return Interrupt(row[0]) if row[0] else None
+    tx.execute(INSERT, row_of(run_id, call))
 
 
 def update(tx: Transaction, run_id: str, call: Call) -> None:

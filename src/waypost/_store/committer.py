@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any, Generic, TypeVar
 
 from waypost._errors import StoreError
+from waypost._store.appends import Append
 from waypost._store.database import Busy, Database, Indigestible
 from waypost._store.transaction import Transaction, Work
 
@@ -51,13 +52,15 @@ class Committer:
 
     def submit(self, job: Job[Any]) -> None:
         with self._lock:
+            before = self._queue[-1].waiter if self._queue else None
             self._queue.append(job)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="waypost-commits", daemon=True)
                 self._thread.start()
         if isinstance(job.waiter, threading.Event):
             self._has_work.set()
-        else:  # let every task that is ready in this turn of the loop join the commit
+        elif not (isinstance(before, asyncio.Future) and before.get_loop() is job.waiter.get_loop()):
+            # Every task that is ready in this turn of the loop joins the commit.
             job.waiter.get_loop().call_soon(self._has_work.set)
 
     def _serve(self) -> None:
@@ -75,9 +78,12 @@ class Committer:
 
     def _commit(self, batch: list[Job[Any]]) -> None:
         def run_all(tx: Transaction) -> None:
+            appends = [job.work for job in batch if isinstance(job.work, Append)]
+            if together := tx.pipelined and len(appends) > 2:
+                Append.together(tx, appends)
             for job in batch:
                 try:
-                    job.value = job.work(tx)
+                    job.value = None if together and isinstance(job.work, Append) else job.work(tx)
                 except Exception as error:
                     if self._database.is_own(error):
                         raise
