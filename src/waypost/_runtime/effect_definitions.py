@@ -63,6 +63,8 @@ class Sendable(Definition):
         return self.function(*args, **kwargs)
 
     def set_lookup(self, function: Callable[..., Any]) -> None:
+        if self.is_transaction:
+            raise UsageError(f"{self.name} is a transaction and is never in doubt, so it takes no lookup.")
         self.lookup = self._hook(self.lookup, function, "lookup")
         self.home.codec.catalog.watch(function)
 
@@ -172,9 +174,6 @@ class TransactionDefinition(EffectDefinition):
 
     def __init__(self, home: Home, function: Callable[..., Any], **options: Any) -> None:
         super().__init__(home, _with_connection(function), **options)
-
-    def set_lookup(self, function: Callable[..., Any]) -> None:
-        raise UsageError(f"{self.name} is a transaction and is never in doubt, so it takes no lookup.")
 
     def set_undo(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         if options.keys() - {"name"}:

@@ -16,7 +16,10 @@ _GUARD = "DECLARE commit_guard NO SCROLL CURSOR WITH HOLD FOR SELECT 1 / CAST(fl
 class _Lent:
     """Shares the link's connection, which is not its to end."""
 
+    refused = False
+
     def _refuse(self) -> None:
+        self.refused = True
         raise UsageError(NOT_YOURS)
 
     def __del__(self, *_: Any) -> None: ...
@@ -33,28 +36,31 @@ class _AsyncConnection(_Lent, psycopg.AsyncConnection[Any]):
 def lend(link: Link, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
     """Returns the error of `body`. One that another try might not meet is raised, so that there is another."""
     link.execute(_GUARD)
-    link.flush()
+    (role,) = link.execute("SELECT current_setting('role')").fetchone()
     connection = (_AsyncConnection if is_async else _Connection)(link.connection.pgconn)
     connection.prepare_threshold = None
+    connection._read_only = True  # for any transaction that it begins after a ROLLBACK in SQL has ended ours
     try:
         body(connection)
-        _check(link)
+        _take_back(link, role)
     except Exception as error:
         if link.connection.closed:
             raise psycopg.OperationalError("the connection is lost") from None
         if isinstance(error, psycopg.errors.DeadlockDetected | psycopg.errors.SerializationFailure):
             raise
         ended = isinstance(error, psycopg.errors.DivisionByZero) and not link.in_transaction
-        return UsageError(NOT_YOURS) if ended else error
+        began_anew = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+        return UsageError(NOT_YOURS) if ended or began_anew else error
     finally:
         connection.pgconn = psycopg.errors.FinishedPGconn()  # the function may have kept it
-    return None
+    return UsageError(NOT_YOURS) if connection.refused else None
 
 
-def _check(link: Link) -> None:
+def _take_back(link: Link, role: str) -> None:
     try:
         link.execute("CLOSE commit_guard")
         link.execute("SET CONSTRAINTS ALL IMMEDIATE")  # or a deferred one would fail our commit
+        link.execute("SELECT set_config('role', ?, true)", (role,))
         link.flush()
     except psycopg.errors.InvalidCursorName:
         raise UsageError(NOT_YOURS) from None

@@ -52,10 +52,11 @@ def _patiently(attempt: Callable[[], T]) -> T:
 
 
 class _Lendable(sqlite3.Connection):
-    lent = False
+    lent = refused = False
 
     def close(self) -> None:
         if self.lent:
+            self.refused = True
             raise UsageError(NOT_YOURS)
         super().close()
 
@@ -65,26 +66,25 @@ class _Writing(Transaction):
 
     def lend(self, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
         connection: _Lendable = self.execute.__self__  # type: ignore[attr-defined]
-        refused = []
 
         def authorise(action: int, *_: object) -> int:
             if action == sqlite3.SQLITE_TRANSACTION or not connection.in_transaction:
-                refused.append(action)
+                connection.refused = True
                 return sqlite3.SQLITE_DENY
             return sqlite3.SQLITE_OK
 
-        connection.lent = True
+        connection.lent, connection.refused = True, False
         connection.set_authorizer(authorise)
         try:
             body(connection)
         except Exception as error:
             if isinstance(error, sqlite3.Error) and _code(error) in _PROBLEMS:
                 raise
-            return UsageError(NOT_YOURS) if refused else error
+            return UsageError(NOT_YOURS) if connection.refused else error
         finally:
             connection.set_authorizer(None)
             connection.lent, connection.row_factory, connection.text_factory = False, None, str
-        return None if connection.in_transaction and not refused else UsageError(NOT_YOURS)
+        return None if connection.in_transaction and not connection.refused else UsageError(NOT_YOURS)
 
 
 class _Connection:
@@ -189,7 +189,7 @@ class SQLite:
             connection = self._reader.get()
             try:
                 connection.execute("BEGIN")
-                return work(Transaction(connection.execute, self._clock()))
+                return work(Transaction(connection.execute, self.now()))
             finally:
                 connection.rollback()
 
@@ -203,7 +203,7 @@ class SQLite:
             connection = self._writer.get()
             try:
                 self._begin(connection, wait)
-                result = work(_Writing(connection.execute, self._clock()))
+                result = work(_Writing(connection.execute, self.now()))
                 connection.execute("COMMIT")
                 return result
             except BaseException:
