@@ -7,7 +7,7 @@ from waypost._journal.explanation import Situation
 from waypost._journal.records import Event
 from waypost._journal.states import ENDED, FINAL, Interrupt, Reason, State, Status
 from waypost._steering.resolving import take_from_owner
-from waypost._store import calls, history, lines, runs, situations
+from waypost._store import calls, history, lines, queues, runs, situations
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -27,13 +27,21 @@ def _load(tx: Transaction, store: Store, run_id: str) -> Situation:
 def pause(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
     situation = _load(tx, store, run_id)
     run = situation.run
-    if run.status in FINAL or run.status is Status.FAILED or run.interrupt is Interrupt.CANCEL:
+    paused_by = _paused_by(tx, run_id) if run.interrupt is Interrupt.PAUSE else None
+    if run.status in ENDED or run.interrupt is Interrupt.CANCEL or paused_by == _HELD_IN_CANCEL:
         raise UsageError(f"Run {run_id} has ended or is being cancelled, so there is nothing to pause.")
-    if run.interrupt is None:
-        _ask(tx, situation, Interrupt.PAUSE, event)
-        runs.nudge(tx, run)
-        if not situation.live and run.status is not Status.BLOCKED:
-            situations.set_paused(tx, run_id)
+    if paused_by != "pause":  # it takes the place of a hold, so that no release ends it
+        _stop(tx, situation, event, "a person has paused it")
+
+
+def _stop(tx: Transaction, situation: Situation, event: Event, why: str) -> None:
+    run = situation.run
+    _ask(tx, situation, Interrupt.PAUSE, event)
+    runs.nudge(tx, run)
+    if not situation.live and run.status is not Status.BLOCKED:
+        if run.owner:  # or workers would wait out its lease after the pause
+            take_from_owner(tx, situation)
+        situations.set_paused(tx, run.id, why)
 
 
 def resume(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
@@ -72,22 +80,20 @@ def cancel(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
 def hold(tx: Transaction, store: Store, event: Event) -> list[str]:
     """Pauses every unfinished run. Not even a cancel goes on, as its undos are effects too."""
     held = []
-    for seen in [run for status in Status if status not in ENDED for run in runs.newest(tx, status, None)]:
-        situation = _load(tx, store, seen.id)
+    for run_id in queues.unfinished(tx):
+        situation = _load(tx, store, run_id)
         if situation.run.status not in ENDED and situation.run.interrupt is not Interrupt.PAUSE:
-            cancelling = situation.run.interrupt is Interrupt.CANCEL
-            _ask(tx, situation, Interrupt.PAUSE, replace(event, action=_HELD_IN_CANCEL) if cancelling else event)
-            runs.nudge(tx, situation.run)
-            if not situation.live and situation.run.status is not Status.BLOCKED:
-                situations.set_paused(tx, seen.id, "it is held until a person has checked it")
-            held.append(seen.id)
+            action = _HELD_IN_CANCEL if situation.run.interrupt is Interrupt.CANCEL else event.action
+            _stop(tx, situation, replace(event, action=action), "it is held until a person has checked it")
+            held.append(run_id)
     return sorted(held)
 
 
 def release(tx: Transaction, store: Store, event: Event) -> list[str]:
     """Resumes the runs that `hold` paused, and no others."""
-    paused = [run for status in Status if status not in ENDED for run in runs.newest(tx, status, None)]
-    held = [run.id for run in paused if run.interrupt is Interrupt.PAUSE and _paused_by(tx, run.id) != "pause"]
+    unfinished = [situations.require(tx, store, run_id) for run_id in queues.unfinished(tx)]
+    paused = [run.id for run in unfinished if run.interrupt is Interrupt.PAUSE and run.status not in ENDED]
+    held = [run_id for run_id in paused if _paused_by(tx, run_id) != "pause"]
     for run_id in held:
         resume(tx, store, run_id, event)
     return sorted(held)

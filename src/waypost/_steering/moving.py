@@ -30,8 +30,18 @@ def _new_file(to: File) -> Iterator[Path]:
             with draft.open("rb+") as written:
                 os.fsync(written.fileno())
             draft.rename(path)
+        _sync_directory(path.parent)
     except OSError as error:
         raise UsageError(f"{to} cannot be written: {error.strerror}.") from None
+
+
+def _sync_directory(directory: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def back_up(store: Store, to: File) -> None:

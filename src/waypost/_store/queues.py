@@ -62,6 +62,12 @@ def occupants(tx: Transaction, app: str, queue: str) -> set[str]:
     return {run_id for (run_id,) in tx.execute(sql, (escape(app), queue, tx.now))}
 
 
+def unfinished(tx: Transaction) -> list[str]:
+    """In one statement, so that a run which is changing its status is neither missed nor found twice."""
+    sql = "SELECT id FROM waypost_runs WHERE status IN ('queued', 'running', 'waiting', 'blocked') ORDER BY id"
+    return [run_id for (run_id,) in tx.execute(sql)]
+
+
 def announce(tx: Transaction, worker_id: str, live_until: float, about: dict[str, Any]) -> None:
     tx.execute(
         f"{REPEATABLE}INSERT INTO waypost_workers VALUES (?, ?, ?) ON CONFLICT (id) "
