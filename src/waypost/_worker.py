@@ -34,6 +34,7 @@ class Worker:
         self._grace_seconds = seconds(grace, "grace=", zero=True)
         self._working: tuple[worker.Worker, asyncio.AbstractEventLoop] | None = None
         self._task: asyncio.Task[None] | None = None
+        self._has_run = self._stopped_early = False
 
     def _prepare(self) -> worker.Worker:
         if self._working:
@@ -44,6 +45,9 @@ class Worker:
             worker.Worker(self._homes, self._concurrency, self._queues, self._grace_seconds),
             asyncio.get_running_loop(),
         )
+        if self._stopped_early and not self._has_run:
+            self._working[0].stop()
+        self._has_run = True
         return self._working[0]
 
     async def _work(self, working: worker.Worker, drain: bool) -> None:
@@ -58,6 +62,7 @@ class Worker:
 
     def stop(self) -> None:
         """Takes no more runs, and hands each back at its next call. Safe from any thread or a signal handler."""
+        self._stopped_early = True  # the task that is to run it may not have begun
         if working := self._working:
             working[1].call_soon_threadsafe(working[0].stop)
 

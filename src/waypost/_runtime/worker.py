@@ -5,7 +5,8 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Coroutine, Iterator, Sequence
+from typing import Any
 
 from waypost._errors import RunStopped, StoreError, WaypostError
 from waypost._journal import report
@@ -58,13 +59,16 @@ class Worker:
                         await self._rest(_POLL_SECONDS if self._trouble is None else _REST_SECONDS)
                 await self._hand_back()
         finally:
-            await asyncio.sleep(0)  # a task that is cancelled before it has begun would not give its run up
-            for task in self._driving:
-                task.cancel()
-            if self._driving:
-                await asyncio.wait(self._driving)
-            for upkeep in upkeeps:
-                await ASYNC.offload(upkeep.finish)
+            await _to_the_end(self._wind_up(upkeeps))
+
+    async def _wind_up(self, upkeeps: list[Upkeep]) -> None:
+        await asyncio.sleep(0)  # a task that is cancelled before it has begun would not give its run up
+        for task in self._driving:
+            task.cancel()
+        if self._driving:
+            await asyncio.wait(self._driving)
+        for upkeep in upkeeps:
+            await ASYNC.offload(upkeep.finish)
 
     @contextlib.contextmanager
     def _watching(self, upkeeps: list[Upkeep], drain: bool) -> Iterator[None]:
@@ -149,6 +153,19 @@ class Worker:
         except (WaypostError, SystemExit) as error:
             _log.warning("Run %s was interrupted: %r", run_id, error)
             await asyncio.sleep(_REST_SECONDS)
+
+
+async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
+    """Holds a cancellation back until `work` is over, since an effect may be in flight."""
+    task, cancelled = asyncio.create_task(work), False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    task.result()
+    if cancelled:
+        raise asyncio.CancelledError
 
 
 async def _in_thread(runner: Runner, claim: Claim) -> object:

@@ -35,7 +35,7 @@ def leave_if_ended(tx: Transaction, run_id: str, line: str | None) -> None:
     )
     if line and tx.execute(sql, (run_id,)).rowcount:
         tx.lock(f"line {line}")
-        if following := first(tx, line):
+        if (following := first(tx, line)) and following.behind:  # its owner may have the row, and want the line
             tx.execute("UPDATE waypost_runs SET behind = 0 WHERE id = ?", (following.id,))
             tx.wake()
 
