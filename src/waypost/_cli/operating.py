@@ -74,9 +74,11 @@ def prune(
     jobs: list[tuple[StoreURL | None, Retention | None, str | None]]
     if file:
         apps = [each for each in _loading.apps(file, store) if app in (None, each.name)]
+        if not apps:
+            raise UsageError(f"{file} has no app named {app!r}.")
         jobs = [(_loading.store_of(each), each._home.retention, each.name) for each in apps]
     else:
-        ages = {"journal": _seconds(journal or ledger, "--journal"), "ledger": _seconds(ledger, "--ledger")}
+        ages = {"ledger": _seconds(ledger, "--ledger"), "journal": _seconds(journal or ledger, "--journal")}
         jobs = [(store, Retention(**ages, checkpoints=checkpoints), app)]
     for url, retention, name in jobs:
         with Client(url) as client:

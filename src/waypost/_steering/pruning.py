@@ -71,6 +71,8 @@ class _Prune:
             for run_id in self.store.read(lambda tx: pruning.looping(tx, self.app, kept)):
                 self.done.calls += 0 if self.stop() else self._loops(run_id, kept)
         if not self.done.dry_run:
+            if gone:
+                self.store.database.write_apart(pruning.drop_unused_bundles)
             self._blobs()
             self.store.write(pruning.drop_traces, alone=False)
         return self.done

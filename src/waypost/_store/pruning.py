@@ -82,6 +82,14 @@ def drop_unused_blobs(tx: Transaction, most: int) -> int:
     return dropped
 
 
+def drop_unused_bundles(tx: Transaction) -> None:
+    unused = "FROM waypost_bundles WHERE NOT EXISTS (SELECT 1 FROM waypost_inputs WHERE bundle = digest)"
+    if tx.execute(f"SELECT 1 {unused} LIMIT 1").fetchone():
+        if tx.for_update:  # a new run that finds its bundle there does not lock the row
+            tx.execute("LOCK TABLE waypost_bundles IN SHARE ROW EXCLUSIVE MODE")
+        tx.execute(f"DELETE {unused}")
+
+
 def condemn_litter(tx: Transaction) -> list[str]:
     """The files that can be removed. No call can come to name one of them."""
     tx.execute("UPDATE waypost_litter SET since = 0 WHERE since > 0 AND since < ?", (tx.now - _DAY_SECONDS,))
