@@ -54,14 +54,14 @@ def test_a_value_is_found_where_it_was_put_after_the_place_has_changed(either_st
     assert (sync_project.call(), notes("fetched"), len(os.listdir("large"))) == (True, [0, 1, 2], 1)
 
 
-def test_a_place_that_cannot_be_written_leaves_the_run_resumable(either_store, project):
-    project.write(AGENT, BLOBS="'mount/large'", THEN="")
+def test_a_value_whose_place_cannot_be_written_stays_in_the_store(either_store, project, caplog):
+    project.write(AGENT, BLOBS="'mount/large'", THEN="await waypost.receive('on')")
     Path("mount").touch()
-    with pytest.raises(waypost.StoreError, match="place for large values"):
-        project.call()
-    assert project.explain()["verdict"] == "safe_to_resume"
-    Path("mount").unlink()
-    assert project.call()
+    project.waits()
+    assert "place for large values" in caplog.text
+    with project.client() as client:
+        client.send("r", "on")
+    assert (project.call(), notes("fetched")) == (True, [0, 1, 2])
 
 
 def test_a_place_that_is_away_at_a_replay_costs_no_step(either_store, sync_project):
@@ -122,11 +122,10 @@ def test_large_values_live_in_s3(s3, async_project):
         return [found["Size"] // SIZE for found in s3.list_objects_v2(Bucket="bucket").get("Contents", [])]
 
     async_project.write(AGENT, BLOBS="'s3://bucket/large/'", THEN="die_once()")
-    assert "cannot be reached at s3://bucket/large" in async_project.run(exits=2).err
     s3.create_bucket(Bucket="bucket")
     async_project.run(exits=KILLED)
     assert (sizes(), bytes_in_rows(async_project) // SIZE) == ([1], 0)
-    assert (async_project.run().json, notes("fetched")) == (True, [0, 0, 1, 2])
+    assert (async_project.run().json, notes("fetched")) == (True, [0, 1, 2])
     async_project.waypost("prune", "--journal", "0")
     assert sizes() == []
 

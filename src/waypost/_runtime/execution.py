@@ -231,6 +231,8 @@ class Execution:
         elif not parked and now - lease.heard_at > _FRESH_SECONDS:
             lease.interrupt, lease.heard_at = self.read(lambda tx: runs.interrupt_of(tx, self.run_id)), now
         if (lease.interrupt or (lease.yielding and not self.closing)) and not self.winding_back:
+            while not lease.interrupt and self.in_flight.count and not holds_up_a_loop(driver):
+                await Stillness(self).tick(driver, self.changed.version)  # other branches have their grace
             await self.halt(driver, Status.QUEUED)
 
     async def end(self, driver: Driver, set_status: Work[object], status: Status) -> NoReturn:

@@ -4,6 +4,7 @@ import functools
 import logging
 from dataclasses import replace
 
+from waypost._errors import StoreError
 from waypost._journal.records import Call
 from waypost._journal.states import Reason, State, Status
 from waypost._runtime.drivers import Driver
@@ -18,22 +19,30 @@ async def spill(driver: Driver, execution: Execution, call: Call) -> Work[None] 
     if value is None or len(value) < bulk.FROM_BYTES or call.state is not State.DONE:
         return None
     reference = call.outcome = bulk.reference_to(value)
-    directory, location = execution.workflow.home.blobs, None
-    filed = await _is_filed(driver, execution, reference) if directory else False
-    if directory and not filed:
-        # A name of its own for each file, so that no prune can remove what another process has just written.
-        path = location = f"{directory}/{bulk.digest_in(reference)}-{execution.environment.token()[:8]}"
-        await execution.write(driver, lambda tx: bulk.add_litter(tx, path, tx.now), "the name of a file")
-        await execution.offload(driver, functools.partial(bulk.write_file, path, value))
+    location, filed = None, False
+    if directory := execution.workflow.home.blobs:
+        try:
+            filed = await _is_filed(driver, execution, reference)
+            location = (
+                None if filed else await _file(driver, execution, f"{directory}/{bulk.digest_in(reference)}", value)
+            )
+        except StoreError as error:  # the step has been paid for, so its result must not be lost
+            logging.getLogger("waypost").warning("%s The value stays in the store.", error)
     return lambda tx: bulk.put(tx, reference, value, location, filed=filed)
 
 
 async def _is_filed(driver: Driver, execution: Execution, reference: bytes) -> bool:
     """The file is read, so that one which is lost or altered is replaced."""
     location = execution.read(lambda tx: bulk.location_of(tx, reference))
-    return location is not None and bulk.matches(
-        reference, await execution.offload(driver, functools.partial(bulk.read_file, location))
-    )
+    return location is not None and bulk.matches(reference, await driver.offload(lambda: bulk.read_file(location)))
+
+
+async def _file(driver: Driver, execution: Execution, stem: str, value: bytes) -> str:
+    """Each file has a name of its own, so that no prune can remove what another process has just written."""
+    location = f"{stem}-{execution.environment.token()[:8]}"
+    await execution.write(driver, lambda tx: bulk.add_litter(tx, location, tx.now), "the name of a file")
+    await driver.offload(lambda: bulk.write_file(location, value))
+    return location
 
 
 async def fetch(driver: Driver, execution: Execution, call: Call) -> bytes | None:

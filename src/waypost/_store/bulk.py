@@ -117,7 +117,7 @@ def remove_file(location: str) -> None:
     system, path = file_system(location)
     try:
         system.rm_file(path)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     except Exception as error:
         raise _unreachable(location, error) from None
