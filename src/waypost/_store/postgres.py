@@ -178,6 +178,8 @@ class Postgres:
         if tx.wakes:
             link.execute("SELECT pg_notify(?, '')", (self._channel,))
         if doubts is not None and link.has_written:
+            if link.owes_answers:  # a receipt tells of the commit, but not of results that were lost with its reply
+                link.flush()
             receipt = os.urandom(12).hex()
             link.execute("DELETE FROM waypost_receipts WHERE token = ?", (link.receipt,))
             link.execute("INSERT INTO waypost_receipts VALUES (?, 1, ?)", (receipt, tx.now))

@@ -137,6 +137,11 @@ class Link:
     def in_transaction(self) -> bool:
         return self._raw.transaction_status != pq.TransactionStatus.IDLE
 
+    @property
+    def owes_answers(self) -> bool:
+        """Whether a repeatable statement is pending. Its result may be read after the commit."""
+        return any(statement.text.startswith(REPEATABLE.encode()) for statement, *_ in self._pending)
+
     def unsend(self, count: int) -> None:
         """Takes back the first statements that are pending."""
         del self._pending[:count]
