@@ -33,6 +33,7 @@ _ON_LOOP_SECONDS = 3
 """The longest that an event loop is held up by a server that is away."""
 _IDLE_SECONDS = 5
 """The server ends a transaction that is silent for this long, so that a frozen process holds no lock."""
+_LOCK_SECONDS = 30
 _MOST_CONFLICTS = 12
 _CLOCK_SECONDS = 1
 
@@ -40,7 +41,8 @@ _CONFLICTS = ("40001", "40P01", "23505")
 _LOSSES = ("08", "57P", "25P03", "25006", "53300")
 _OPENING = (
     "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION), "
-    "set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', '30s', true)"
+    "set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true), "
+    "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 )
 
 
@@ -80,7 +82,9 @@ class Postgres:
         self._clock_read_at = 0.0
         self._down_since: float | None = None
         self._channel = f"waypost{blake2b(server.schema.encode(), digest_size=8).hexdigest()}"
-        own, plain = functools.partial(_connect_tuned, server), functools.partial(Link, server.conninfo, server.schema)
+        plain = functools.partial(Link, server.conninfo, server.schema)
+        # A plan that was made while a table was small is kept when it is large.
+        own = functools.partial(plain, enable_seqscan="off", jit="off")
         self._writer, self._readers, self._lenders = Pool(own, 1), Pool(own, _READERS), Pool(plain, _LENDERS)
         self._close = weakref.finalize(self, _close_all, self._writer, self._readers, self._lenders)
         self._patience_seconds = 0.0  # a server that is not there at the start is reported at once
@@ -170,9 +174,7 @@ class Postgres:
     def _commit(self, link: Link, work: Work[T], doubts: list[tuple[str, T]] | None, idle_seconds: float) -> T:
         link.first_trip, link.has_written, receipt = None, False, None
         link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        opening = link.execute(_OPENING, (int(idle_seconds * 1000),))
-        if link.commits_lazily:
-            link.execute("SELECT set_config('synchronous_commit', 'on', true)")
+        opening = link.execute(_OPENING, _limits(idle_seconds))
         tx = _Transaction(link, self.now(), self._server.schema)
         result = work(tx)
         if tx.wakes:
@@ -184,7 +186,7 @@ class Postgres:
             link.execute("DELETE FROM waypost_receipts WHERE token = ?", (link.receipt,))
             link.execute("INSERT INTO waypost_receipts VALUES (?, 1, ?)", (receipt, tx.now))
             doubts.append((receipt, result))
-        if link.first_trip or link.has_written or not link.reads_committed or self._is_clock_old():
+        if link.first_trip or link.has_written or not link.is_pinned or self._is_clock_old():
             link.execute("COMMIT")
         else:  # all of it goes in one trip, which is a transaction by itself
             link.unsend(2)
@@ -282,12 +284,9 @@ class Postgres:
         self._close()
 
 
-def _connect_tuned(server: Server) -> Link:
-    link = Link(server.conninfo, server.schema)
-    if not link.pooled:  # a plan that was made while a table was small is kept when it is large
-        link.execute("SELECT set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false)")
-        link.flush()
-    return link
+def _limits(idle_seconds: float) -> tuple[int, int]:
+    """The parameters of `_OPENING`."""
+    return int(idle_seconds * 1000), int(_LOCK_SECONDS * 1000)
 
 
 def _close_all(*pools: Pool) -> None:

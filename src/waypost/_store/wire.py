@@ -26,6 +26,14 @@ _DEFAULTS = {
     "tcp_user_timeout": "20000",
     "fallback_application_name": "waypost",
 }
+_SESSION = {
+    "default_transaction_isolation": "read committed",
+    # Or the locks of a machine that has vanished could stand for hours.
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "3",
+    "tcp_keepalives_count": "3",
+    "tcp_user_timeout": "20000",
+}
 _MOST_PREPARED = 500
 _MOST_PENDING = 2000
 _FAILED, _SKIPPED, _SYNC = map(
@@ -95,7 +103,7 @@ class Rows:
 
 
 class Link:
-    def __init__(self, conninfo: str, schema: str) -> None:
+    def __init__(self, conninfo: str, schema: str, **settings: str) -> None:
         options: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(conninfo) | {"client_encoding": "UTF8"}
         self.connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
         self.reply_seconds = 10.0
@@ -114,16 +122,25 @@ class Link:
         self._pending: list[tuple[Statement, Sequence[Any], Rows]] = []
         self._prepared: set[bytes] = set()
         self.pooled = True
+        self.is_pinned = False
+        """Whether it is sure to commit durably and at READ COMMITTED, whatever becomes of the server's defaults."""
         try:
-            sql = "SELECT pg_backend_pid(), current_setting(?), current_setting(?)"
-            pid, commit, isolation = self.execute(sql, ("synchronous_commit", "transaction_isolation")).fetchone()
+            pid, commit = self.execute("SELECT pg_backend_pid(), current_setting('synchronous_commit')").fetchone()
+            # A pooler makes up the id that it gives at the start. Behind one, nothing outlasts a transaction.
+            self.pooled = pid != self._raw.backend_pid
+            if not self.pooled:
+                self._settle(_SESSION | settings, commit)
         except BaseException:
             self.close()
             raise
-        # A pooler makes up the id that it gives at the start. Behind one, nothing outlasts a transaction.
-        self.pooled = pid != self._raw.backend_pid
-        self.commits_lazily = commit == "off"
-        self.reads_committed = isolation == "read committed"
+
+    def _settle(self, settings: dict[str, str], commit: str) -> None:
+        self.is_pinned = commit != "local"  # which must be free to change once there is a standby
+        if self.is_pinned:
+            settings["synchronous_commit"] = "on" if commit == "off" else commit
+        for setting in settings.items():
+            self.execute("SELECT set_config(?, ?, false)", setting)
+        self.flush()
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
         rows, statement = Rows(self), translate(sql, self._schema)
