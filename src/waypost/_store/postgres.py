@@ -33,6 +33,8 @@ _ON_LOOP_SECONDS = 3
 """The longest that an event loop is held up by a server that is away."""
 _IDLE_SECONDS = 5
 """The server ends a transaction that is silent for this long, so that a frozen process holds no lock."""
+_LENT_SECONDS = 60
+"""The same while the user's function has the connection."""
 _LOCK_SECONDS = 30
 _MOST_CONFLICTS = 12
 _CLOCK_SECONDS = 1
@@ -64,7 +66,12 @@ class _Transaction(Transaction):
         self.wakes = True
 
     def lend(self, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
-        return lending.lend(self._link, body, is_async=is_async)
+        # The function may have to outwait a frozen owner's, and our timeout would count as its own error.
+        self.execute("SET LOCAL lock_timeout TO DEFAULT")
+        if error := lending.lend(self._link, body, is_async=is_async):
+            return error
+        self.execute(_OPENING, _limits(_IDLE_SECONDS))  # the run's row is about to be locked
+        return None
 
 
 class _Reading(Transaction):
@@ -108,7 +115,7 @@ class Postgres:
 
     def _writer_does(self, work: Work[T]) -> T:
         """With no receipt, as there may be no table for one yet."""
-        return self._patiently(self._writer, lambda link, _: self._commit(link, work, None, 60), self._patience_seconds)
+        return self._patiently(self._writer, lambda link: self._commit(link, work, None, 60), self._patience_seconds)
 
     def _version(self, tx: Transaction) -> int:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'waypost_schema'"
@@ -128,7 +135,7 @@ class Postgres:
     def read(self, work: Work[T], *, snapshot: bool = True) -> T:
         on_loop = asyncio._get_running_loop() is not None
 
-        def attempt(link: Link, _: int) -> T:
+        def attempt(link: Link) -> T:
             link.reply_seconds = _ON_LOOP_SECONDS if on_loop and not snapshot else _REPLY_SECONDS
             if snapshot:
                 link.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -152,17 +159,25 @@ class Postgres:
             self._writer.give_back(link)
 
     def write_apart(self, work: Work[T]) -> T:
-        return self._write(self._lenders, work, _REPLY_SECONDS)
+        return self._write(self._lenders, work, _LENT_SECONDS)
 
     def _write(self, pool: Pool, work: Work[T], idle_seconds: float) -> T:
         doubts: list[tuple[str, T]] = []
+        limit_seconds = idle_seconds
 
-        def attempt(link: Link, failures: int) -> T:
+        def attempt(link: Link) -> T:
+            nonlocal limit_seconds
             link.reply_seconds = _REPLY_SECONDS
             if doubts and self._was_committed(link, doubts[0][0]):
                 return doubts[0][1]
             doubts.clear()
-            return self._commit(link, work, doubts, idle_seconds * 4 ** min(failures, 3))
+            began = time.monotonic()
+            try:
+                return self._commit(link, work, doubts, limit_seconds)
+            except psycopg.Error:
+                if link.connection.closed and time.monotonic() - began >= limit_seconds:  # it may only be slow
+                    limit_seconds = min(limit_seconds * 4, idle_seconds * 64)
+                raise
 
         try:
             return self._patiently(pool, attempt, self._patience_seconds)
@@ -215,14 +230,14 @@ class Postgres:
             self._offset_seconds = min(max(self._offset_seconds, reading - answered_at), reading - sent_at)
             self._clock_read_at = answered_at
 
-    def _patiently(self, pool: Pool, attempt: Callable[[Link, int], T], patience_seconds: float) -> T:
+    def _patiently(self, pool: Pool, attempt: Callable[[Link], T], patience_seconds: float) -> T:
         """Tries again after a conflict, and after a lost connection until the server has been away for so long."""
         losses = conflicts = 0
         began = time.monotonic()
         while True:
             link = None
             try:
-                result = attempt(link := pool.take(), losses)
+                result = attempt(link := pool.take())
                 self._down_since = None
                 return result
             except psycopg.Error as error:

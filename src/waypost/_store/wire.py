@@ -36,6 +36,12 @@ _SESSION = {
 }
 _MOST_PREPARED = 500
 _MOST_PENDING = 2000
+_PACKET_BYTES = 8000
+"""libpq holds back this much until a sync.
+
+The server times a silent transaction only from a sync to the end of the next message. So each packet ends with one,
+or a process that froze in the middle of a trip would keep its locks for as long as it stayed frozen.
+"""
 _FAILED, _SKIPPED, _SYNC = map(
     int, (pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED, pq.ExecStatus.PIPELINE_SYNC)
 )
@@ -102,6 +108,14 @@ class Rows:
         return iter(self.fetchall())
 
 
+class _Pending(NamedTuple):
+    statement: Statement
+    values: list[bytes | None]
+    formats: list[bool]
+    size_bytes: int
+    rows: Rows
+
+
 class Link:
     def __init__(self, conninfo: str, schema: str, **settings: str) -> None:
         options: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(conninfo) | {"client_encoding": "UTF8"}
@@ -119,7 +133,8 @@ class Link:
         self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
         self._selector.register(self._raw.socket, selectors.EVENT_READ)
         self._socket = self._raw.socket
-        self._pending: list[tuple[Statement, Sequence[Any], Rows]] = []
+        self._pending: list[_Pending] = []
+        self._pending_bytes = 0
         self._prepared: set[bytes] = set()
         self.pooled = True
         self.is_pinned = False
@@ -144,8 +159,17 @@ class Link:
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Rows:
         rows, statement = Rows(self), translate(sql, self._schema)
+        values = [value if value is None or type(value) is bytes else str(value).encode() for value in parameters]
+        size_bytes = 64 + 6 * len(values) + sum(map(len, filter(None, values)))
+        if statement.name not in self._prepared:
+            size_bytes += len(statement.text)
+        # A trip is cut into packets only once its transaction is known to be open. The first two statements open it.
+        if self._pending_bytes + size_bytes > _PACKET_BYTES and len(self._pending) > 2 and not self.in_transaction:
+            self.flush()
         self.has_written |= statement.writes
-        self._pending.append((statement, parameters, rows))
+        formats = [type(value) is bytes for value in parameters]
+        self._pending.append(_Pending(statement, values, formats, size_bytes, rows))
+        self._pending_bytes += size_bytes
         if len(self._pending) >= _MOST_PENDING:
             self.flush()
         return rows
@@ -165,10 +189,10 @@ class Link:
 
     def flush(self) -> None:
         """Sends what is pending, and raises the first error."""
-        pending, self._pending = self._pending, []
+        pending, self._pending, self._pending_bytes = self._pending, [], 0
         try:
             sent_at = time.time()
-            error = self._receive(self._send(pending))
+            error = self._receive(*self._send(pending))
             self.first_trip = self.first_trip or (sent_at, time.time())
         except BaseException:
             self.close()  # nobody knows where in the conversation it is
@@ -176,22 +200,26 @@ class Link:
         if error:
             raise error
 
-    def _send(self, pending: list[tuple[Statement, Sequence[Any], Rows]]) -> list[Rows | bytes]:
-        """Returns, for each result to come, where it goes or which statement it has prepared."""
-        raw, preparing = self._raw, set()
+    def _send(self, pending: list[_Pending]) -> tuple[list[Rows | bytes], int]:
+        """Returns, for each result to come, where it goes or which statement it has prepared; and how many syncs."""
+        raw, preparing, may_cut = self._raw, set(), self.in_transaction
         awaited: list[Rows | bytes] = []
+        syncs, packet_bytes = 1, 0
         raw.enter_pipeline_mode()
-        for (text, name, _), parameters, rows in pending:
-            values = [value if value is None or type(value) is bytes else str(value).encode() for value in parameters]
-            formats = [type(value) is bytes for value in parameters]
+        for (text, name, _), values, formats, size_bytes, rows in pending:
+            if may_cut and packet_bytes and packet_bytes + size_bytes > _PACKET_BYTES:
+                raw.pipeline_sync()
+                syncs, packet_bytes = syncs + 1, 0
+            packet_bytes += size_bytes
             if name not in self._prepared and name not in preparing:
                 if self.pooled or len(self._prepared) >= _MOST_PREPARED:
-                    raw.send_query_params(text, values, None, formats)
-                    awaited.append(rows)
-                    continue
+                    name = b""  # it lasts until the next that has no name
                 raw.send_prepare(name, text)
                 preparing.add(name)
                 awaited.append(name)
+                if may_cut and size_bytes > _PACKET_BYTES:
+                    raw.pipeline_sync()
+                    syncs += 1
             raw.send_query_prepared(name, values, formats)
             awaited.append(rows)
         raw.pipeline_sync()
@@ -199,9 +227,9 @@ class Link:
             self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
             self._await_server()
             self._selector.modify(self._socket, selectors.EVENT_READ)
-        return awaited
+        return awaited, syncs
 
-    def _receive(self, awaited: list[Rows | bytes]) -> psycopg.Error | None:
+    def _receive(self, awaited: list[Rows | bytes], syncs: int) -> psycopg.Error | None:
         raw, error, targets = self._raw, None, iter(awaited)
         while True:
             while raw.is_busy():
@@ -210,14 +238,15 @@ class Link:
                 if raw.status == pq.ConnStatus.BAD:
                     raise error or psycopg.OperationalError("the connection is lost")
             elif (status := result.status) == _SYNC:
-                raw.exit_pipeline_mode()
-                return error
+                if not (syncs := syncs - 1):
+                    raw.exit_pipeline_mode()
+                    return error
             elif status == _FAILED:
                 error = error or psycopg.errors.error_from_result(result)
             elif error is None and status != _SKIPPED:
                 if isinstance(target := next(targets), Rows):
                     target.result = result
-                else:
+                elif target:
                     self._prepared.add(target)
 
     def _await_server(self) -> None:
@@ -231,7 +260,7 @@ class Link:
         return bool(list(iter(self._raw.notifies, None)))
 
     def roll_back(self) -> None:
-        self._pending.clear()
+        self._pending, self._pending_bytes = [], 0
         with contextlib.suppress(psycopg.Error):
             if not self.connection.closed and self.in_transaction:
                 self.execute("ROLLBACK")
