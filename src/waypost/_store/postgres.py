@@ -37,6 +37,7 @@ _LENT_SECONDS = 60
 """The same while the user's function has the connection."""
 _LOCK_SECONDS = 30
 _MOST_CONFLICTS = 12
+_SAME_OUTAGE_SECONDS = 10
 _CLOCK_SECONDS = 1
 
 _CONFLICTS = ("40001", "40P01", "23505")
@@ -87,7 +88,9 @@ class Postgres:
         self._clock = clock
         self._offset_seconds = 0.0
         self._clock_read_at = 0.0
-        self._down_since: float | None = None
+        self._clock_skew_seconds = _skew_seconds()
+        self._outage: tuple[float, float] | None = None
+        """When it began, and when it was last met."""
         self._channel = f"waypost{blake2b(server.schema.encode(), digest_size=8).hexdigest()}"
         plain = functools.partial(Link, server.conninfo, server.schema)
         # A plan that was made while a table was small is kept when it is large.
@@ -190,6 +193,11 @@ class Postgres:
         link.first_trip, link.has_written, receipt = None, False, None
         link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         opening = link.execute(_OPENING, _limits(idle_seconds))
+        if abs((skew_seconds := _skew_seconds()) - self._clock_skew_seconds) > _CLOCK_SECONDS:
+            link.flush()  # our clock has been set, or the machine has slept
+            self._clock_read_at = 0.0
+            self._set_clock(link, opening)
+            self._clock_skew_seconds = skew_seconds
         tx = _Transaction(link, self.now(), self._server.schema)
         result = work(tx)
         if tx.wakes:
@@ -238,7 +246,7 @@ class Postgres:
             link = None
             try:
                 result = attempt(link := pool.take())
-                self._down_since = None
+                self._outage = None
                 return result
             except psycopg.Error as error:
                 state = error.sqlstate or ""
@@ -250,7 +258,10 @@ class Postgres:
                     link.close()
                 pool.drop_idle()
                 losses += 1
-                began = self._down_since = min(began, self._down_since or began) if losses > 1 else began
+                if losses > 1:
+                    since, met_at = self._outage or (began, began)
+                    began = min(began, since) if began - met_at < _SAME_OUTAGE_SECONDS else began
+                    self._outage = began, time.monotonic()
                 if time.monotonic() - began >= patience_seconds and (losses > 1 or not link):
                     raise self._explained(error) from None
             finally:
@@ -297,6 +308,10 @@ class Postgres:
 
     def close(self) -> None:
         self._close()
+
+
+def _skew_seconds() -> float:
+    return time.time() - time.monotonic()
 
 
 def _limits(idle_seconds: float) -> tuple[int, int]:
