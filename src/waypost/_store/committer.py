@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections import defaultdict
 from typing import Any, Generic, TypeVar
@@ -39,10 +40,14 @@ class _Refused(Exception):
 class Committer:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._reset()
+
+    def _reset(self) -> None:
         self._queue: list[Job[Any]] = []
         self._lock = threading.Lock()
         self._has_work = threading.Event()
         self._thread: threading.Thread | None = None
+        self._pid = os.getpid()
 
     def inline(self, work: Work[T]) -> T:
         """Commits in the caller's thread, which saves a lone run two thread switches. Raises Busy rather than wait."""
@@ -51,6 +56,8 @@ class Committer:
         return self._database.write(work, wait=False)
 
     def submit(self, job: Job[Any]) -> None:
+        if self._pid != os.getpid():  # the thread and its jobs have stayed with the parent
+            self._reset()
         with self._lock:
             before = self._queue[-1].waiter if self._queue else None
             self._queue.append(job)
