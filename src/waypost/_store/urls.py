@@ -17,7 +17,9 @@ VARIABLE = "WAYPOST_STORE"
 
 
 _SHARED = "?shared=true"
-_CONNINFO = re.compile(r"(host|hostaddr|dbname|user|password|service)=")
+_CONNINFO = re.compile(r"(host|hostaddr|port|dbname|user|password|service|sslmode)=|[\w.-]+:[^@\\/]+@")
+"""libpq's other form, or a URL that lacks its scheme."""
+_MISPLACED = re.compile(r"[?&; ]\w*(password|secret)\w*=", re.IGNORECASE)
 _HOST = r"(?:\[[^\]@/]*\]|[^:@/?,\[\]]*)(?::\d*)?"
 _POSTGRES = re.compile(
     rf"postgres(?:ql)?(?:\+psycopg)?://(?:([^:@/]*)(?::([^@/]*))?@)?({_HOST}(?:,{_HOST})*(?:/[^?@]*)?)(?:\?(.*))?"
@@ -109,15 +111,32 @@ def parse(url: StoreURL | None) -> Address:
     return Address(path, shared=shared, url=f"sqlite:///{path}{_SHARED}" if shared else str(path))
 
 
+def _is_secret(option: str) -> bool:
+    return "pass" in option.lower().replace("passfile", "") or "secret" in option
+
+
+def _is_plain(url: str, found: re.Match[str]) -> bool:
+    """Whether no part of a password can have been taken for something that is shown."""
+    options = [pair.partition("=") for pair in (found[4] or "").split("&") if pair]
+    shown = [url[: found.end(3)], *(value for name, _, value in options if not _is_secret(unquote(name)))]
+    return (
+        url.isprintable()
+        and not re.search("%(?![0-9a-fA-F]{2})|%00", url)
+        and "\ufffd" not in unquote(url)
+        and all(equals and re.fullmatch(r"\w+", unquote(name)) for name, equals, _ in options)
+        and not any(map(_MISPLACED.search, shown))
+    )
+
+
 def _server(url: str) -> Server:
     found = _POSTGRES.fullmatch(url)
-    if found is None or not url.isprintable() or re.search("%(?![0-9a-fA-F]{2})|%00", url):
+    if found is None or not _is_plain(url, found):
         raise UsageError(
             "The PostgreSQL URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?schema=NAME. "
             "Write any @, / or % in the password as %40, %2F or %25."
         )
     user, password, place, query = found.groups()
-    pairs = {pair.partition("=")[0]: pair for pair in (query or "").split("&") if pair}
+    pairs = {unquote(pair.partition("=")[0]): pair for pair in (query or "").split("&") if pair}
     values = {name: unquote(pair.partition("=")[2]) for name, pair in pairs.items()}
     schema, reconnect = values.get("schema", "public"), values.get("reconnect", "60")
     if not re.fullmatch(r"\w[\w-]{0,62}", schema, re.ASCII) or schema.startswith("pg_"):
@@ -131,7 +150,7 @@ def _server(url: str) -> Server:
         kept = "&".join(pair for name, pair in pairs.items() if name not in without)
         return f"postgresql://{f'{login}@' if login else ''}{place}{f'?{kept}' if kept else ''}"
 
-    secret = tuple(name for name in pairs if "pass" in name.lower().replace("passfile", "") or "secret" in name)
+    secret = tuple(filter(_is_secret, pairs))
     conninfo = joined(user if password is None else f"{user}:{password}", ("schema", "reconnect"))
     passwords = (password, unquote(password or ""), *(values[name] for name in secret))
     return Server(joined(user, secret), schema, float(reconnect), conninfo, tuple(filter(None, passwords)))

@@ -119,7 +119,10 @@ class _Pending(NamedTuple):
 class Link:
     def __init__(self, conninfo: str, schema: str, **settings: str) -> None:
         options: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(conninfo) | {"client_encoding": "UTF8"}
-        self.connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
+        try:
+            self.connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
+        except UnicodeError:
+            raise psycopg.ProgrammingError("its host is not a possible name") from None
         self.reply_seconds = 10.0
         """How long the server may be silent before the connection counts as lost."""
         self.receipt: str | None = None
