@@ -40,7 +40,8 @@ _PACKET_BYTES = 8000
 """libpq holds back this much until a sync.
 
 The server times a silent transaction only from a sync to the end of the next message. So each packet ends with one,
-or a process that froze in the middle of a trip would keep its locks for as long as it stayed frozen.
+or a process that froze in the middle of a trip would keep its locks for as long as it stayed frozen. That can
+still happen in the instant between a larger statement and its sync, or while the socket is full.
 """
 _FAILED, _SKIPPED, _SYNC = map(
     int, (pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED, pq.ExecStatus.PIPELINE_SYNC)
@@ -214,16 +215,20 @@ class Link:
                 raw.pipeline_sync()
                 syncs, packet_bytes = syncs + 1, 0
             packet_bytes += size_bytes
+            is_large = may_cut and size_bytes > _PACKET_BYTES
             if name not in self._prepared and name not in preparing:
                 if self.pooled or len(self._prepared) >= _MOST_PREPARED:
                     name = b""  # it lasts until the next that has no name
                 raw.send_prepare(name, text)
                 preparing.add(name)
                 awaited.append(name)
-                if may_cut and size_bytes > _PACKET_BYTES:
+                if is_large:
                     raw.pipeline_sync()
                     syncs += 1
             raw.send_query_prepared(name, values, formats)
+            if is_large:
+                raw.pipeline_sync()
+                syncs, packet_bytes = syncs + 1, 0
             awaited.append(rows)
         raw.pipeline_sync()
         while raw.flush():
