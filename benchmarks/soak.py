@@ -309,7 +309,8 @@ class Soak:
         if report.reason != "in_doubt":
             self.violations.append(f"Run {report.run} was wrongly blocked:\n{report}")
             return 0
-        doubts = [call for call in report.calls if call["state"] == "in_doubt"]
+        asked = " ".join(report.next)  # another branch may have a doubt that Waypost will settle by itself
+        doubts = [call for call in report.calls if f"resolve {report.run} --call {call['call']} " in asked]
         for call in doubts:
             what, subject = call["name"].removeprefix("async_"), call["args"].get("subject", report.run)
             may_still_arrive = any(attempt["ended_at"] is None for attempt in call["attempts"])
