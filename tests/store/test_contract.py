@@ -19,10 +19,6 @@ class TestSQLite(StoreContract):
     def store_url(self):
         return "state.db"
 
-    @pytest.mark.xfail(strict=True, reason="SQLite's refusals are not told apart from its failures.")
-    def test_a_write_that_the_database_refuses_spoils_no_shared_commit(self, store_url):
-        super().test_a_write_that_the_database_refuses_spoils_no_shared_commit(store_url)
-
 
 class TestPostgres(StoreContract):
     @pytest.fixture

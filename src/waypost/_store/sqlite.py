@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from waypost._errors import StoreError, UsageError
 from waypost._store import migrations
-from waypost._store.database import Absent, Busy
+from waypost._store.database import Absent, Busy, Indigestible
 from waypost._store.transaction import NOT_YOURS, Transaction, Work
 from waypost._store.urls import Address
 
@@ -270,6 +270,8 @@ class SQLite:
             raise StoreError(f"The store {self._address} cannot be opened: {cause}.") from error
 
     def _explained(self, error: sqlite3.Error) -> StoreError:
+        if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError):
+            return Indigestible(f"The store {self._address} refused a write: {error}.")
         problem = _PROBLEMS.get(_code(error))
         return StoreError(problem.format(self._address) if problem else f"The store {self._address} failed: {error}.")
 
