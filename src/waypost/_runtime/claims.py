@@ -41,7 +41,7 @@ async def admit(driver: Driver, branch: Branch, request: Request, fingerprint: F
 
     with execution.lock:
         execution.moves += 1
-        held_back = bool(obstacles())
+        held_back = bool((execution.replay.unclaimed or branch.regions) and obstacles())
     # A `def` called from a task would wait in vain for other tasks to make their claims. A step is safe to run, and
     # the effects that follow it are checked in their turn.
     if held_back and not (request.kind is Kind.STEP and request.twin is not None and holds_up_a_loop(driver)):

@@ -51,8 +51,10 @@ async def _complete(driver: Driver, execution: Execution, result: bytes) -> NoRe
         )
 
     def complete(tx: Transaction) -> None:
-        calls.close_all(tx, execution.run_id)
-        runs.set_interrupt(tx, execution.run_id, None)  # it came too late
+        if execution.may_have_open_calls:
+            calls.close_all(tx, execution.run_id)
+        if execution.lease.interrupt:  # it came too late
+            runs.set_interrupt(tx, execution.run_id, None)
         runs.set_status(tx, execution.run_id, Status.COMPLETED, outcome=result)
 
     await execution.end(driver, complete, Status.COMPLETED)

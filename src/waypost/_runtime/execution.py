@@ -85,6 +85,8 @@ class Execution:
         self.ended = Signal()
         self.turnstile = Turnstile()
 
+        self.may_have_open_calls = bool(recorded)
+        """False while all its records are those of steps that ended at the first try."""
         self.turned_at = 0.0
         """When a step last let the event loop turn."""
         self.moves = 0
@@ -188,6 +190,7 @@ class Execution:
     async def write(self, driver: Driver, work: Work[T], subject: str, *, progress: bool = False) -> T:
         """Commits `work`, or seals the execution: workflow code must not see a store's failure as a call's."""
         earlier: list[Work[object]] = []
+        self.may_have_open_calls |= not self.sealed
 
         def with_unsaved(tx: Transaction) -> T:
             while self.unsaved:

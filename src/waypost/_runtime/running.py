@@ -79,6 +79,10 @@ class Runner:
     async def run(self) -> Any:
         engine, pause, watched = self._engine, 0.002, False
         hope_until = engine.environment.now() + engine.patience_seconds
+        # Most runs are new. Among others, a claim shares their commit, while a look would hold up the event loop.
+        with engine.reserve(self._id) as free:
+            if free and not engine.is_alone and (outcome := await self._claim_and_drive(None)):
+                return outcome.value
         while True:
             with engine.reserve(self._id) as free:
                 run, taken = engine.store.read(self._look, snapshot=False)

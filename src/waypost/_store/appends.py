@@ -1,6 +1,5 @@
 """The commonest unit of work: the fence, and a step's record. On a server it is one statement, and repeatable."""
 
-import json
 from collections.abc import Sequence
 
 from waypost._journal.records import Call
@@ -23,7 +22,6 @@ _MANY = (
     f"added AS ({_INTO} SELECT {calls.COLUMNS} FROM new "
     f"WHERE ((run, CAST(set_aside AS BIGINT)) IN (SELECT id, epoch FROM held)) IS TRUE {_ONCE}) SELECT * FROM held"
 )
-_to_json = json.JSONEncoder(check_circular=False, default=lambda data: f"\\x{data.hex()}").encode
 
 
 class _Answers:
@@ -58,10 +56,19 @@ class Append:
     @staticmethod
     def together(tx: Transaction, appends: "Sequence[Append]") -> None:
         """For a server, which spends more on a statement than on a row."""
-        records = [dict(zip(_NAMES, each._row, strict=True), set_aside=each._epoch) for each in appends]
-        answers = _Answers(tx.execute(_MANY, (_to_json(records),)))
+        import msgspec  # slow to import
+
+        answers = _Answers(tx.execute(_MANY, (msgspec.json.encode([each._record() for each in appends]).decode(),)))
         for each in appends:
             each._answer = answers
+
+    def _record(self) -> dict[str, object]:
+        pairs = zip(_NAMES, self._row, strict=True)
+        record = {
+            name: "\\x" + value.hex() if type(value) is bytes else value for name, value in pairs if value is not None
+        }
+        record["set_aside"] = self._epoch
+        return record
 
     def interrupt(self) -> Interrupt | None:
         """What the fence said, once this is committed. Raises Superseded if nothing was recorded."""
