@@ -1,7 +1,9 @@
 """Waypost keeps the state that an AI agent cannot keep itself."""
 
+import importlib as _importlib
+import typing as _typing
+
 from waypost._app import App
-from waypost._client import Client, Explanation
 from waypost._errors import (
     BreakerOpen,
     Conflict,
@@ -35,17 +37,43 @@ from waypost._runtime.delivery import Happened
 from waypost._runtime.emitting import emit, emit_sync
 from waypost._runtime.loops import Done, loop, loop_sync
 from waypost._runtime.races import first, first_sync
-from waypost._runtime.rehearsal import Finding
 from waypost._runtime.sagas import Standing, saga
 from waypost._runtime.tries import Try, current_try, spend
 from waypost._runtime.waits import receive, receive_sync, sleep, sleep_sync
-from waypost._steering.doctoring import Symptom
-from waypost._steering.listing import RunSummary
-from waypost._steering.pruning import Pruned
-from waypost._steering.rewinds import History, Rewind
-from waypost._steering.staffing import Workforce
 from waypost._values.secrets import Secret
-from waypost._worker import Worker
+
+# What only an operator or a worker needs is loaded on first use.
+if _typing.TYPE_CHECKING:
+    from waypost._client import Client, Explanation
+    from waypost._runtime.rehearsal import Finding
+    from waypost._steering.doctoring import Symptom
+    from waypost._steering.listing import RunSummary
+    from waypost._steering.pruning import Pruned
+    from waypost._steering.rewinds import History, Rewind
+    from waypost._steering.staffing import Workforce
+    from waypost._worker import Worker
+else:
+    _LATER = {
+        "Client": "waypost._client",
+        "Explanation": "waypost._client",
+        "Finding": "waypost._runtime.rehearsal",
+        "Symptom": "waypost._steering.doctoring",
+        "RunSummary": "waypost._steering.listing",
+        "Pruned": "waypost._steering.pruning",
+        "History": "waypost._steering.rewinds",
+        "Rewind": "waypost._steering.rewinds",
+        "Workforce": "waypost._steering.staffing",
+        "Worker": "waypost._worker",
+    }
+
+    def __getattr__(name):
+        if name not in _LATER:
+            raise AttributeError(f"module 'waypost' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_LATER[name]), name)
+
+    def __dir__():
+        return [*globals(), *_LATER]
+
 
 __all__ = [
     "App",

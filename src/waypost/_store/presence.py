@@ -10,7 +10,6 @@ import contextlib
 import os
 import socket
 import sys
-import tempfile
 import weakref
 from hashlib import blake2b
 from pathlib import Path
@@ -32,6 +31,8 @@ class Presence:
     def of(cls, address: Address) -> "Presence":
         if address.server is None or sys.platform == "win32":
             return cls(Path(f"{address.path}-owners") if address.path else None)
+        import tempfile  # slow to import
+
         # Containers that are made from one image share its temporary files, but not its name.
         host = blake2b(socket.gethostname().encode(), digest_size=4).hexdigest()
         try:
