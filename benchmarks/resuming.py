@@ -17,7 +17,7 @@ app = waypost.App("benchmark")
 arrivals: list[float] = []
 
 
-class Arrived(BaseException):
+class Arrived(KeyboardInterrupt):
     """Leaves the run as Ctrl-C would, so that it can be resumed again."""
 
 

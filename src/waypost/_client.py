@@ -163,9 +163,9 @@ class Client:
         """Ends a pause."""
         self._interrupt(interrupting.resume, run_id, by, reason)
 
-    def cancel(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:
-        """Ends the run at its next call, and has its open sagas undone."""
-        self._interrupt(interrupting.cancel, run_id, by, reason)
+    def cancel(self, run_id: str, *, undo: bool = True, by: str | None = None, reason: str | None = None) -> None:
+        """Ends the run at its next call, and has its open sagas undone. Without `undo`, nothing more is sent at all."""
+        self._interrupt(interrupting.cancel if undo else interrupting.abandon, run_id, by, reason)
 
     def _interrupt(
         self, action: Callable[[Transaction, Store, str, Event], None], run_id: str, by: str | None, reason: str | None

@@ -247,3 +247,29 @@ def test_a_file_that_was_lost_is_written_again_after_a_rewind(sync_project, tmp_
     sync_project.waypost("send", "r", "go", "1")
     resumed = sync_project.run()
     assert (resumed.json, "damaged" in resumed.err) == ([50_000, 1], True)
+
+
+def test_a_setback_does_not_go_back_over_what_was_pruned(sync_project):
+    inner = "await waypost.loop(lambda n: n + 1 if n < 9 else waypost.Done(), 0); await ask()"
+    sync_project.write(BANK + SETBACK, PASS=inner)
+    sync_project.waits()
+    sync_project.waypost("prune", "--checkpoints", "1")
+    sync_project.waypost("send", "r", "user", "7")
+    with pytest.raises(waypost.RunFailed, match="a loop inside it has been pruned"):
+        sync_project.call()
+
+
+def test_a_held_run_can_be_ended_without_its_undos(project):
+    project.write(
+        BANK
+        + """
+    @app.workflow
+    async def main():
+        async with waypost.saga(): await pay(1), await waypost.receive("go")
+    """
+    )
+    project.waits()
+    project.waypost("hold")
+    project.waypost("cancel", "r", "--no-undo")
+    project.run(exits=1)
+    assert (project.explain()["status"], notes("bank")) == ("cancelled", [1])

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from support.project import KILLED, ended, finish
 from support.world import note, notes, until_sync
 
@@ -89,3 +91,37 @@ def test_a_run_that_calls_exit_every_time_does_not_keep_a_worker_for_ever(sync_p
     sync_project.load(AGENT, THEN="sys.exit(1)").main.start("r", 1)
     sync_project.waypost("worker", "agent.py", "--drain")
     assert (statuses(sync_project), notes("bank")) == ({"r": "crash_loop"}, [1])
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(2)", "raise BaseException"])
+def test_a_step_that_tries_to_end_the_worker_is_counted_as_a_crash(async_project, ending):
+    agent = async_project.load(
+        """
+        @app.step
+        async def work(bad):
+            if bad: $ENDING
+
+        @app.workflow
+        async def main(bad): await asyncio.gather(work(bad), work(False))
+        """,
+        ENDING=ending,
+    )
+    finish(agent.main.start("bad", True)), finish(agent.main.start("good", False))
+    async_project.waypost("worker", "agent.py", "--drain")
+    assert statuses(async_project) == {"bad": "crash_loop", "good": "completed"}
+
+
+@pytest.mark.parametrize(
+    ("harm", "reason"),
+    [
+        ("UPDATE waypost_runs SET detail = '{' WHERE id = 'bad'", "damaged"),
+        ("DELETE FROM waypost_inputs WHERE run = 'bad'", "undecodable"),
+    ],
+)
+def test_a_damaged_run_holds_up_no_other(sync_project, harm, reason):
+    note("go")
+    agent = sync_project.load(AGENT, THEN="")
+    agent.main.start("bad", 1), agent.main.start("good", 2)
+    agent.app._home.engine().store.write(lambda tx: tx.execute(harm))
+    sync_project.waypost("worker", "agent.py", "--drain")
+    assert statuses(sync_project) == {"bad": reason, "good": "completed"}

@@ -159,14 +159,14 @@ DAMAGE = [
     (lambda text: text[: len(text) // 2], "cut short"),
     (lambda text: without_line(text, -1), "cut short"),
     (lambda text: without_line(text, 2), "checksum"),
-    (lambda text: without_line(text, 0), "not what"),
+    (lambda text: without_line(text, 0), "not the header"),
     (lambda text: text.replace(b'"completed"', b'"queued"'), "checksum"),
     (lambda text: text.replace(b'"workflow"', b'"other"'), "does not fit"),
     (lambda text: text.replace(b'"format":', b'"format":9'), "newer Waypost"),
     (lambda text: text + text, "after its last line"),
     (lambda text: text.decode().encode("utf-16"), "export"),
-    (lambda text: b"\x1f\x8b\x08" + text, "not what"),
-    (lambda text: b"[]\n", "not what"),
+    (lambda text: b"\x1f\x8b\x08" + text, "not the header"),
+    (lambda text: b"[]\n", "not the header"),
 ]
 
 

@@ -107,11 +107,16 @@ def resume(
 
 
 def cancel(
-    run_id: RunId, reason: Reason = None, by: By = None, store: StoreOption = None, as_json: AsJson = False
+    run_id: RunId,
+    no_undo: Annotated[bool, typer.Option("--no-undo", help="Let its effects stand, and send nothing more.")] = False,
+    reason: Reason = None,
+    by: By = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
 ) -> None:
     """End a run at its next call, and have its open sagas undone."""
     with Client(store) as client:
-        client.cancel(run_id, by=by, reason=reason)
+        client.cancel(run_id, undo=not no_undo, by=by, reason=reason)
         over = client.explain(run_id).status == "cancelled"
         _confirm(client, run_id, f"Run {run_id} {'is cancelled' if over else 'ends when it is next driven'}.", as_json)
 

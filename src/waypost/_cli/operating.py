@@ -126,5 +126,5 @@ def hold(
         found = (client.release if release else client.hold)(by=by, reason=reason)
     if as_json:
         print_json(found)
-    advice = " Check each against its receivers, then `waypost resume RUN` or `waypost cancel RUN`."
+    advice = " Check each against its receivers, then `waypost resume RUN` or `waypost cancel RUN --no-undo`."
     say(f"Runs released: {len(found)}." if release else f"Runs held: {len(found)}.{advice * bool(found)}")

@@ -43,6 +43,15 @@ def to_checkpoint(calls: Sequence[Call], number: int, loop_scope: str, passes: i
     return plan(calls, number + 1, is_later, loop_scope)
 
 
+def has_gaps(inside: Sequence[Call], since: int) -> bool:
+    """Whether passes that began after this call have been pruned, and with them the messages that they took."""
+    saved = [
+        call for call in inside if call.kind is Kind.CHECKPOINT and call.state is State.DONE and call.after > since
+    ]
+    numbers = {call.number for call in inside}
+    return any(checkpoints.Checkpoint.of(call).parent not in numbers for call in saved)
+
+
 def setback(inside: Sequence[Call], healthy: int, loop_scope: str) -> Plan:
     """Back to a loop's `healthy` checkpoint. Nobody has asked for it, so it repeats nothing that a saga has undone."""
     passes = next((checkpoints.pass_of(call, loop_scope) for call in inside if call.number == healthy), 0)

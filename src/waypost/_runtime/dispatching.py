@@ -1,6 +1,7 @@
 """Chooses and claims the runs that a worker is to drive next for one app."""
 
 import functools
+import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from waypost._store.transaction import Transaction
 
 ISOLATION_SECONDS = 30
 
-_SUSPECT_FROM_CRASHES = 2
+_SUSPECT_FROM_CRASHES = 3
+_VACATING_SECONDS = 5
+"""How long busy workers take nothing new, in the hope that one becomes idle for a suspect."""
 _TIMER_SECONDS = 0.1
 _PATROL_SECONDS = 0.5
 _MOST_AT_ONCE = 100
@@ -77,9 +80,10 @@ class Dispatcher:
         occupants = {queue: queues.occupants(tx, app, queue) for queue in limits}
 
         def has_place(run: Run) -> bool:
-            return run.queue not in limits or len(occupants[run.queue] - {run.id}) < limits[run.queue]
+            taken = occupants.get(run.queue, ())
+            return run.queue not in limits or run.id in taken or len(taken) < limits[run.queue]
 
-        suspects = self._suspects([run for run in found if has_place(run)]) if orphans else []
+        suspects = self._suspects([run for run in found if has_place(run)], idle) if orphans else []
         self.wants_solitude = bool(suspects)
         if suspects:
             found, room = suspects, int(idle)
@@ -100,10 +104,21 @@ class Dispatcher:
             run = queues.lock_if_unchanged(tx, seen) if seen.status == "running" else seen
             if run is None or engine.is_taken(run, tx.now):
                 continue
-            if claim := claiming.claim(tx, engine, self._by_name[run.workflow], run):
+            if claim := self._claim(tx, run):
                 taken.append(Taken(run, claim, bool(suspects)))
                 occupants.get(run.queue, set()).add(run.id)
         return taken
+
+    def _claim(self, tx: Transaction, run: Run) -> Claim | Situation | None:
+        engine = self.home.engine()
+        try:
+            return claiming.claim(tx, engine, self._by_name[run.workflow], run)
+        except Exception as error:
+            if engine.store.database.is_own(error):
+                raise
+            logging.getLogger("waypost").warning("Run %s cannot be claimed, and is blocked: %r", run.id, error)
+            queues.put_aside(tx, run.id, f"its records cannot be read ({self.home.codec.describe(error)})")
+            return None
 
     def _orphans(self, tx: Transaction, reserved: set[str]) -> list[Run]:
         engine = self.home.engine()
@@ -111,8 +126,9 @@ class Dispatcher:
         free = [run for run in found if run.id in reserved or not engine.is_reserved(run.id)]
         return [run for run in free if run.queue in self.queues and not engine.is_taken(run, tx.now)]
 
-    def _suspects(self, orphans: list[Run]) -> list[Run]:
+    def _suspects(self, orphans: list[Run], idle: bool) -> list[Run]:
         """One that has waited in vain for a worker to be idle is driven with the rest."""
-        now, suspects = time.monotonic(), [run for run in orphans if run.crashes >= _SUSPECT_FROM_CRASHES]
-        self._suspected_since = {run.id: self._suspected_since.get(run.id, now) for run in suspects}
-        return [run for run in suspects if now < self._suspected_since[run.id] + ISOLATION_SECONDS]
+        now, suspects = time.monotonic(), [run for run in orphans if run.owner and run.crashes >= _SUSPECT_FROM_CRASHES]
+        known = {} if idle else self._suspected_since
+        self._suspected_since = {run.id: known.get(run.id, now) for run in suspects}
+        return [run for run in suspects if now < self._suspected_since[run.id] + _VACATING_SECONDS]

@@ -17,7 +17,7 @@ from waypost._runtime.definitions import WorkflowDefinition
 from waypost._runtime.drivers import Driver, holds_up_a_loop
 from waypost._runtime.effect_definitions import EffectDefinition
 from waypost._runtime.engine import Lease
-from waypost._runtime.outcomes import Sealed
+from waypost._runtime.outcomes import Sealed, is_fatal
 from waypost._runtime.wakeups import Signal, Turnstile
 from waypost._store import calls, lines, runs, situations
 from waypost._store.transaction import Transaction, Work
@@ -138,7 +138,7 @@ class Execution:
 
     def seal(self, trouble: BaseException) -> None:
         """Takes no lock, as a signal handler calls it."""
-        if self.trouble is None or not isinstance(trouble, Exception):
+        if self.trouble is None or not (isinstance(trouble, Exception) or is_fatal(self.trouble)):
             self.trouble = trouble
         self.sealed = True
 
@@ -285,7 +285,7 @@ class Execution:
                 self.seal(trouble)
 
     def _release(self, tx: Transaction, *, report: bool = True) -> Situation | None:
-        if isinstance(self.trouble, SystemExit) and (run := runs.get(tx, self.run_id)):
+        if is_fatal(self.trouble) and (run := runs.get(tx, self.run_id)):
             runs.set_crashes(tx, run, run.crashes + 1)  # or a worker would run it again for ever
         self.lease.release(tx)
         return situations.load(tx, self.engine.store, self.run_id) if report else None

@@ -243,7 +243,10 @@ class _Loop:
             anew = event.action == "retry" or (event.action == "rewind" and event.by != history.AUTOMATIC)
             counts = event.loop == self._call.number and (event.first_call or 0) > self._chain.healthy
             setbacks = 0 if anew else setbacks + counts
-        if setbacks < self._options.setbacks:
+        inside = execution.read(lambda tx: calls.inside(tx, execution.run_id, self._call))
+        if rewinding.has_gaps(inside, self._chain.healthy):
+            why += "; it cannot go back, as a loop inside it has been pruned"
+        elif setbacks < self._options.setbacks:
             await execution.land(driver)
             await execution.end(driver, functools.partial(self._go_back, why), Status.QUEUED)
         call = request.call(execution.lease.next_number(), State.FAILED, execution.environment.now())

@@ -15,6 +15,11 @@ class Sealed(asyncio.CancelledError):
     """
 
 
+def is_fatal(trouble: BaseException | None) -> bool:
+    """Whether the run's own code ended it as a crash would, by `sys.exit` or the like."""
+    return trouble is not None and not isinstance(trouble, Exception | asyncio.CancelledError | KeyboardInterrupt)
+
+
 class NeverRan(UsageError):
     """A plain `def` returned a coroutine, so the code that it wraps did not run."""
 

@@ -18,7 +18,7 @@ from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import LAST_NUMBER, Run, check_id
 from waypost._journal.states import FINAL, Interrupt, Reason, Status
-from waypost._runtime import claiming, ending, hosts, winding_back
+from waypost._runtime import claiming, context, ending, hosts, winding_back
 from waypost._runtime.claiming import Claim
 from waypost._runtime.definitions import RunOptions, WorkflowDefinition, stored_bundle
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
@@ -103,12 +103,14 @@ class Runner:
         """It waits for as long as someone drives the run that is ahead."""
         engine, now = self._engine, self._engine.environment.now()
         ahead = engine.store.read(lambda tx: lines.first(tx, run.line or ""), snapshot=False)
+        if ahead and (here := context.place.get()) and here.execution.run_id == ahead.id:
+            raise UsageError(f"Run {run.id} has the key of run {ahead.id}, which cannot wait for it; it stays queued.")
         if ahead is None or ahead.id == run.id or engine.store.is_owned(ahead, now):
             return now + engine.patience_seconds
         if now < hope_until:
             return hope_until
         message = (
-            f"Run {run.id} ({run.workflow}) is queued behind run {ahead.id}, which has its key and is {ahead.status}."
+            f"Run {run.id} ({run.workflow}) is queued behind run {ahead.id}, which has its key and is not being driven."
         )
         raise RunWaiting(message, run.id)
 

@@ -16,7 +16,7 @@ from waypost._runtime import claims, context, drivers, parking, spilling
 from waypost._runtime.context import Branch, Inside
 from waypost._runtime.drivers import Driver, raise_pending_cancellation
 from waypost._runtime.execution import Wait
-from waypost._runtime.outcomes import Outcome
+from waypost._runtime.outcomes import Outcome, Sealed
 from waypost._runtime.signatures import Arguments
 from waypost._runtime.step_definitions import StepDefinition
 from waypost._runtime.tries import Tries
@@ -190,9 +190,13 @@ class StepCall:
                 if outcome.error is None and self._name == step.name:
                     outcome.error = step.verify(self._arguments, outcome.value)
                 return outcome
-        except (KeyboardInterrupt, SystemExit) as interruption:
-            execution.stop(interruption)
+        except (asyncio.CancelledError, GeneratorExit, Exception):
             raise
+        except BaseException as interruption:
+            execution.stop(interruption)
+            if isinstance(interruption, KeyboardInterrupt):
+                raise
+            raise Sealed from None  # a task would throw SystemExit out of the loop, past every other run
 
     def _new_call(self, request: Request) -> Call:
         call = request.call(self._execution.lease.next_number(), State.DONE, self._execution.environment.now())

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Coroutine, Iterator, Sequence
 from typing import Any
 
-from waypost._errors import RunStopped, StoreError, WaypostError
+from waypost._errors import RunStopped, StoreError
 from waypost._journal import report
 from waypost._runtime.claiming import Claim
 from waypost._runtime.definitions import Home
@@ -53,7 +53,9 @@ class Worker:
                     last_look = drain and not self._driving
                     if await self._start_ready(thorough=last_look):
                         await asyncio.sleep(0)
-                    elif last_look and self._trouble is None:
+                    elif last_look and self._trouble:
+                        raise StoreError(self._trouble)
+                    elif last_look:
                         break
                     else:
                         await self._rest(_POLL_SECONDS if self._trouble is None else _REST_SECONDS)
@@ -150,7 +152,9 @@ class Worker:
                 _log.info("Run %s (%s) completed.", run_id, claim.workflow.name)
         except RunStopped as stopped:
             _log.info("%s", str(stopped).partition("\n")[0])
-        except (WaypostError, SystemExit) as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             _log.warning("Run %s was interrupted: %r", run_id, error)
             await asyncio.sleep(_REST_SECONDS)
 

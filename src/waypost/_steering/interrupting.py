@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from waypost._errors import UsageError
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Event
+from waypost._journal.records import Entry, Event
 from waypost._journal.states import ENDED, FINAL, Interrupt, Reason, State, Status
 from waypost._steering.resolving import take_from_owner
 from waypost._store import calls, history, lines, queues, runs, situations
@@ -75,6 +75,26 @@ def cancel(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
         calls.close_all(tx, run_id)
         runs.set_status(tx, run_id, Status.CANCELLED)
         lines.leave_if_ended(tx, run_id, run.line)
+
+
+def abandon(tx: Transaction, store: Store, run_id: str, event: Event) -> None:
+    """A cancel that sends nothing more, not even an undo."""
+    situation = _load(tx, store, run_id)
+    if situation.live or situation.run.status in FINAL:
+        state = "is being driven; pause it first" if situation.live else "has ended"
+        raise UsageError(f"Run {run_id} {state}.")
+    _ask(tx, situation, Interrupt.CANCEL, event)
+    take_from_owner(tx, situation)
+    for call in situation.calls:
+        if call.entry and (call.in_open_saga or call.entry.doomed):
+            calls.amend(tx, run_id, call.number, _let_stand)
+    calls.close_all(tx, run_id)
+    runs.set_status(tx, run_id, Status.CANCELLED)
+    lines.leave_if_ended(tx, run_id, situation.run.line)
+
+
+def _let_stand(entry: Entry) -> None:
+    entry.sagas, entry.doomed = [], None
 
 
 def hold(tx: Transaction, store: Store, event: Event) -> list[str]:

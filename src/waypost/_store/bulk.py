@@ -46,7 +46,7 @@ def put(tx: Transaction, reference: bytes, value: bytes, location: str | None, *
     The row is written in any case, which holds off a prune.
     """
     digest = digest_in(reference)
-    if location and not tx.execute("DELETE FROM waypost_litter WHERE location = ?", (location,)).rowcount:
+    if location and not tx.execute("DELETE FROM waypost_litter WHERE location = ? AND since > 0", (location,)).rowcount:
         location = None  # it was so long on its way that a prune has taken it for litter
     earlier = location_of(tx, reference)
     if earlier and filed and tx.execute("UPDATE waypost_blobs SET size = size WHERE digest = ?", (digest,)).rowcount:

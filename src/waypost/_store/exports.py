@@ -107,7 +107,7 @@ def _stage(scratch: Transaction, file: Iterable[bytes]) -> int:
             sqlite3.Error,
         ) as error:
             if not version:
-                raise UsageError("This is not what `waypost export` writes: plain JSON Lines in UTF-8.") from None
+                raise UsageError("The first line is not the header that `waypost export` writes, in UTF-8.") from None
             cause = (
                 "is cut short or is not JSON" if isinstance(error, json.JSONDecodeError) else f"does not fit: {error}"
             )
@@ -142,7 +142,8 @@ def _insert(tx: Transaction, table: str, row: dict[str, Any]) -> None:
 
 
 def _copy(source: Transaction, tx: Transaction) -> int:
-    tx.lock("import")
+    if tx.for_update:  # or a run that began meanwhile would lose its records below
+        tx.execute("LOCK TABLE waypost_runs IN EXCLUSIVE MODE")
     if found := tx.execute("SELECT id FROM waypost_runs LIMIT 1").fetchone():
         raise UsageError(f"An import needs a store with no runs, and this one has run {found[0]}.")
     for table in _KEYS:

@@ -11,6 +11,8 @@ from waypost._store.wire import Link
 
 # A held cursor is read to its end at COMMIT, so this one makes any commit fail for as long as it is open.
 _GUARD = "DECLARE commit_guard NO SCROLL CURSOR WITH HOLD FOR SELECT 1 / CAST(floor(random()) AS INTEGER)"
+_NOT_ITS_FAULT = (psycopg.errors.DeadlockDetected, psycopg.errors.SerializationFailure, psycopg.errors.DiskFull)
+_SETTINGS = "SELECT current_setting('role'), current_setting('transaction_read_only')"
 
 
 class _Lent:
@@ -36,7 +38,9 @@ class _AsyncConnection(_Lent, psycopg.AsyncConnection[Any]):
 def lend(link: Link, body: Callable[[Any], Any], *, is_async: bool) -> Exception | None:
     """Returns the error of `body`. One that another try might not meet is raised, so that there is another."""
     link.execute(_GUARD)
-    (role,) = link.execute("SELECT current_setting('role')").fetchone()
+    role, read_only = link.execute(_SETTINGS).fetchone()
+    if read_only == "on":  # the server's doing, which must not be recorded as the function's
+        raise psycopg.errors.ReadOnlySqlTransaction("the server is read-only")
     connection = (_AsyncConnection if is_async else _Connection)(link.connection.pgconn)
     connection.prepare_threshold = None
     connection._read_only = True  # for any transaction that it begins after a ROLLBACK in SQL has ended ours
@@ -46,7 +50,7 @@ def lend(link: Link, body: Callable[[Any], Any], *, is_async: bool) -> Exception
     except Exception as error:
         if link.connection.closed:
             raise psycopg.OperationalError("the connection is lost") from None
-        if isinstance(error, psycopg.errors.DeadlockDetected | psycopg.errors.SerializationFailure):
+        if isinstance(error, _NOT_ITS_FAULT):
             raise
         ended = isinstance(error, psycopg.errors.DivisionByZero) and not link.in_transaction
         began_anew = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
@@ -61,7 +65,8 @@ def _take_back(link: Link, role: str) -> None:
         link.execute("CLOSE commit_guard")
         link.execute("SET CONSTRAINTS ALL IMMEDIATE")  # or a deferred one would fail our commit
         link.execute("SELECT set_config('role', ?, true)", (role,))
-        link.flush()
+        if link.execute(_SETTINGS).fetchone()[1] == "on":
+            raise UsageError("A transaction's function must not make it read-only; what only reads is a step.")
     except psycopg.errors.InvalidCursorName:
         raise UsageError(NOT_YOURS) from None
     except psycopg.errors.InFailedSqlTransaction:

@@ -178,7 +178,9 @@ class Postgres:
             try:
                 return self._commit(link, work, doubts, limit_seconds)
             except psycopg.Error:
-                if link.connection.closed and time.monotonic() - began >= limit_seconds:  # it may only be slow
+                if not link.connection.closed:  # the server itself has said no
+                    doubts.clear()
+                elif time.monotonic() - began >= limit_seconds:  # it may only be slow
                     limit_seconds = min(limit_seconds * 4, idle_seconds * 64)
                 raise
 
@@ -276,7 +278,8 @@ class Postgres:
         if state == "42501":
             return StoreError(
                 f"The store {self._address} is closed to this user: {cause}. It needs CREATE on the schema "
-                f"{self._server.schema} to set the store up, and afterwards USAGE and all rights on its tables."
+                f"{self._server.schema} (or on the database, if that is new) to set the store up, "
+                "and afterwards USAGE and all rights on its tables."
             )
         if state.startswith(("22", "23", "54")):
             return Indigestible(f"The store {self._address} refused a write: {cause}.")

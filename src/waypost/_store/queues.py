@@ -4,8 +4,9 @@ import json
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
+from waypost._errors import StoreError
 from waypost._journal.records import Run
-from waypost._journal.states import Status
+from waypost._journal.states import Reason, Status
 from waypost._store import runs
 from waypost._store.transaction import REPEATABLE, Transaction, escape, unescape
 
@@ -20,6 +21,22 @@ def _servable(app: str, known: Known) -> tuple[str, list[str]]:
     """A cancel runs none of the workflow's code, so any version will do for that."""
     each = " OR ".join(["workflow = ? AND (version = ? OR interrupt = 'cancel')"] * len(known))
     return f"app = ? AND ({each})", [escape(app), *(escape(part) for workflow in known for part in workflow)]
+
+
+def _readable(tx: Transaction, rows: list[Any]) -> list[Run]:
+    found = []
+    for row in rows:
+        try:
+            found.append(runs.from_row(row))
+        except StoreError:
+            put_aside(tx, row[0], "its own record cannot be read")
+    return found
+
+
+def put_aside(tx: Transaction, run_id: str, why: str) -> None:
+    """Blocks a run that cannot even be claimed, so that it holds up no other."""
+    runs.set_status(tx, run_id, Status.BLOCKED, Reason.DAMAGED, {"why": why})
+    runs.release(tx, run_id)
 
 
 def queue_due(tx: Transaction, app: str) -> None:
@@ -37,7 +54,7 @@ def ready(tx: Transaction, app: str, known: Known, queue: str, limit: int) -> li
         f"AND queue = ? AND (owner IS NULL OR lease_until < ?) "
         f"ORDER BY priority DESC, created_at LIMIT ?{tx.skip_locked}"
     )
-    return [runs.from_row(row) for row in tx.execute(sql, (*values, queue, tx.now, limit)).fetchall()]
+    return _readable(tx, tx.execute(sql, (*values, queue, tx.now, limit)).fetchall())
 
 
 def unattended(tx: Transaction, app: str, known: Known, site: str) -> list[Run]:
@@ -47,7 +64,7 @@ def unattended(tx: Transaction, app: str, known: Known, site: str) -> list[Run]:
         f"{_SELECT} WHERE status = 'running' AND {servable} "
         f"AND (owner IS NULL OR lease_until < ? OR substr(owner, 1, {len(site)}) = ?)"
     )
-    return [runs.from_row(row) for row in tx.execute(sql, (*values, tx.now, site)).fetchall()]
+    return _readable(tx, tx.execute(sql, (*values, tx.now, site)).fetchall())
 
 
 def lock_if_unchanged(tx: Transaction, seen: Run) -> Run | None:
@@ -56,10 +73,13 @@ def lock_if_unchanged(tx: Transaction, seen: Run) -> Run | None:
 
 
 def occupants(tx: Transaction, app: str, queue: str) -> set[str]:
-    """The runs that count against a queue's limit. Nobody else can add one until the commit."""
+    """The runs that count against a queue's limit. Even one whose lease has lapsed may still be going.
+
+    Nobody else can add one until the commit.
+    """
     tx.lock(f"queue {escape(app)} {queue}")
-    sql = "SELECT id FROM waypost_runs WHERE status = 'running' AND app = ? AND queue = ? AND lease_until > ?"
-    return {run_id for (run_id,) in tx.execute(sql, (escape(app), queue, tx.now))}
+    sql = "SELECT id FROM waypost_runs WHERE status = 'running' AND app = ? AND queue = ? AND owner IS NOT NULL"
+    return {run_id for (run_id,) in tx.execute(sql, (escape(app), queue))}
 
 
 def unfinished(tx: Transaction) -> list[str]:

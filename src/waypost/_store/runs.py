@@ -76,9 +76,9 @@ def _keep_bundle(tx: Transaction, bundle: bytes) -> str:
 
 
 def input_of(tx: Transaction, run_id: str) -> tuple[bytes, bytes]:
-    """Its arguments and its bundle."""
+    """Its arguments and its bundle. If they are lost, these are empty and so cannot be read."""
     sql = "SELECT args, value FROM waypost_inputs JOIN waypost_bundles ON digest = bundle WHERE run = ?"
-    args, bundle = tx.execute(sql, (run_id,)).fetchone()
+    args, bundle = tx.execute(sql, (run_id,)).fetchone() or (b"", b"")
     return args, bundle
 
 

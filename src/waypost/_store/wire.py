@@ -34,6 +34,8 @@ _SESSION = {
     "tcp_keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
+_ENDINGS = (b"COMMIT", b"ROLLBACK")
+"""These get no name: the server prepares them even after an error, when we have stopped counting."""
 _MOST_PREPARED = 500
 _MOST_PENDING = 2000
 _PACKET_BYTES = 8000
@@ -217,7 +219,7 @@ class Link:
             packet_bytes += size_bytes
             is_large = may_cut and size_bytes > _PACKET_BYTES
             if name not in self._prepared and name not in preparing:
-                if self.pooled or len(self._prepared) >= _MOST_PREPARED:
+                if self.pooled or text in _ENDINGS or len(self._prepared) >= _MOST_PREPARED:
                     name = b""  # it lasts until the next that has no name
                 raw.send_prepare(name, text)
                 preparing.add(name)
