@@ -29,6 +29,7 @@ lint: $(VENV)/tools
 bench: $(VENV)/product servers
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/resuming.py
+	$(BIN)/python benchmarks/talking.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/fleet.py
 

@@ -4,11 +4,16 @@ import importlib as _importlib
 import typing as _typing
 
 from waypost._app import App
+from waypost._context.briefs import brief, brief_sync
+from waypost._context.conversation import Conversation
+from waypost._context.notes import notes
 from waypost._errors import (
     BreakerOpen,
     Conflict,
     Denied,
+    Interrupted,
     InvalidOutput,
+    OutOfTurns,
     Rejected,
     RunBlocked,
     RunCancelled,
@@ -83,6 +88,7 @@ __all__ = [
     "Budget",
     "Client",
     "Conflict",
+    "Conversation",
     "Denied",
     "Done",
     "Effect",
@@ -91,7 +97,9 @@ __all__ = [
     "Finding",
     "Happened",
     "History",
+    "Interrupted",
     "InvalidOutput",
+    "OutOfTurns",
     "Pruned",
     "Rejected",
     "Retention",
@@ -120,6 +128,8 @@ __all__ = [
     "Workflow",
     "Workforce",
     "attempts",
+    "brief",
+    "brief_sync",
     "bundle",
     "current_try",
     "emit",
@@ -129,6 +139,7 @@ __all__ = [
     "idempotency_key",
     "loop",
     "loop_sync",
+    "notes",
     "now",
     "random",
     "receive",

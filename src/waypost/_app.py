@@ -1,10 +1,11 @@
 """App: what an agent's author declares."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
 
 from waypost import _handles
+from waypost._context.conversation import Conversation
 from waypost._errors import UsageError
 from waypost._home import Home
 from waypost._policy.classes import ErrorClass
@@ -158,6 +159,28 @@ class App:
             return _handles.workflow(self._home.declare(WorkflowDefinition, function, options, WorkflowOptions))
 
         return decorate if function is None else decorate(function)
+
+    def tool_loop(
+        self,
+        client: Any,
+        *,
+        tools: Sequence[Callable[..., Any]] = (),
+        system: str | Callable[[], str] | None = None,
+        name: str = "agent",
+        max_turns: int = 50,
+        **request: Any,
+    ) -> Callable[[Conversation], Any]:
+        """A function for workflows, in the colour of the `openai` or `anthropic` client, that lets a model use `tools`.
+
+        It takes a Conversation, adds to it until the model calls no tool, and returns the model's text. `request` goes
+        to the client with each call, and must have `model`.
+        """
+        from waypost._context.tool_loops import ToolLoop  # slow to import
+
+        loop = ToolLoop(
+            self.step, self._home.codec, client, tools, name=name, system=system, max_turns=max_turns, request=request
+        )
+        return loop.handle()
 
     def register(
         self,

@@ -8,14 +8,26 @@ from typing import Any, BinaryIO, Self, TypeAlias
 from waypost import _deploying
 from waypost._app import App
 from waypost._errors import Unstorable, UsageError
-from waypost._journal import documents, report
+from waypost._journal import briefing, documents, report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import MAX_ID_CHARACTERS, Decision, Event, check_id, check_topic
 from waypost._journal.states import Status
 from waypost._policy.retention import Retention
+from waypost._policy.retries import whole_number
 from waypost._runtime.environment import Environment
 from waypost._runtime.rehearsal import Finding
-from waypost._steering import answering, doctoring, interrupting, listing, moving, pruning, resolving, rewinds, staffing
+from waypost._steering import (
+    answering,
+    conversing,
+    doctoring,
+    interrupting,
+    listing,
+    moving,
+    pruning,
+    resolving,
+    rewinds,
+    staffing,
+)
 from waypost._steering.listing import RunSummary
 from waypost._steering.pruning import Pruned
 from waypost._steering.rewinds import History, Rewind
@@ -28,6 +40,7 @@ from waypost._values.secrets import mask_urls
 
 _NOT_GIVEN: Any = object()
 _MAX_REASON_CHARACTERS = 10_000
+_Documents: TypeAlias = list[dict[str, Any]]
 _Ids: TypeAlias = list[str]
 _Findings: TypeAlias = list[Finding]
 _Symptoms: TypeAlias = list[doctoring.Symptom]
@@ -93,6 +106,24 @@ class Client:
     def explain(self, run_id: str) -> Explanation:
         check_id(run_id, child=True)
         return Explanation(self._store.read(lambda tx: situations.load(tx, self._store, run_id, whole=True)))
+
+    def brief(self, run_id: str, *, budget: int = briefing.BUDGET) -> str:
+        """A text of at most `budget` tokens from which a fresh model or a person can carry the run on."""
+        check_id(run_id, child=True)
+        situation = self._store.read(lambda tx: situations.load(tx, self._store, run_id, whole=True))
+        return briefing.brief(situation, whole_number(budget, "The budget", least=1))
+
+    def conversations(self) -> _Documents:
+        """Those with an id: each has `app`, `id`, `format`, its last `run`, `expires_at` and a count of `messages`."""
+        return self._store.read(conversing.listed)
+
+    def conversation(self, id: str, *, app: str | None = None) -> _Documents:
+        """Every message of a conversation. `app` is needed only if several have one with this id."""
+        return self._store.read(lambda tx: conversing.messages(tx, id, app))
+
+    def forget_conversation(self, id: str, *, app: str | None = None) -> None:
+        """Erases a conversation. Refused while an unfinished run has it."""
+        self._store.write(lambda tx: conversing.forget(tx, id, app))
 
     def history(self, run_id: str) -> History:
         check_id(run_id, child=True)

@@ -62,6 +62,14 @@ class InvalidOutput(WaypostError, ValueError):
         self.result = result
 
 
+class Interrupted(WaypostError, ConnectionError):
+    """A stream did not come to its end. The chunks that it gave are kept, and are not the whole answer."""
+
+
+class OutOfTurns(WaypostError):
+    """A tool loop has used its `max_turns`. The conversation is valid, and the loop can be called again."""
+
+
 class BreakerOpen(WaypostError):
     """A step was not tried, as its breaker is open."""
 

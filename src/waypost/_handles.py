@@ -1,13 +1,14 @@
 """What the decorators return. Each is a real function with attributes, so frameworks find nothing unusual in it."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from waypost._errors import RunFailed, UsageError
 from waypost._protocols import SendOptions, Workflow, check_options
-from waypost._runtime import children, context, effects, guards, steps
+from waypost._runtime import children, context, effects, guards, steps, streams
 from waypost._runtime.definitions import Definition, RunOptions, WorkflowDefinition, check_priority, check_queue
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.effect_definitions import EffectDefinition, lent
@@ -49,8 +50,26 @@ def definition_of(handle: object) -> Definition | None:
     return definition if isinstance(definition, Definition) else None
 
 
+def _streaming(definition: StepDefinition) -> Any:
+    async def asynchronous(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(streams.asynchronous(definition, args, kwargs)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def blocking(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from streams.blocking(definition, args, kwargs)
+
+    handle: Any = functools.wraps(definition.function)(asynchronous if definition.is_async else blocking)
+    handle._waypost = definition
+    return handle
+
+
 def step(definition: StepDefinition) -> Any:
-    handle = _wrapped(definition, functools.partial(steps.perform, definition))
+    handle = (
+        _streaming(definition)
+        if definition.streams
+        else _wrapped(definition, functools.partial(steps.perform, definition))
+    )
     handle.unchanged = _coloured(definition, functools.partial(guards.unchanged, definition))
     return handle
 

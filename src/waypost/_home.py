@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from waypost import _handles
+from waypost._context.conversation import Conversation
 from waypost._errors import UsageError
 from waypost._journal.records import DEFAULT_QUEUE
 from waypost._policy.classes import ErrorClass
@@ -18,6 +19,7 @@ from waypost._runtime.engine import Engine
 from waypost._runtime.environment import Environment
 from waypost._store import bulk, urls
 from waypost._store.store import Store
+from waypost._values.catalog import Custom
 from waypost._values.codec import Codec
 
 D = TypeVar("D", bound=Definition)
@@ -49,6 +51,7 @@ class Home:
         self.patience_seconds = patience_seconds
         self.classify: Callable[[Exception], ErrorClass | str | None] | None = None
         self.codec = Codec()
+        self.codec.catalog.register(Conversation, Custom(Conversation._save, Conversation._restore))
         self.environment = Environment()
         self.definitions: dict[tuple[str, str, str], Definition] = {}
         self._lease_seconds = lease_seconds

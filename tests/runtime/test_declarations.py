@@ -72,7 +72,7 @@ def test_functions_that_cannot_be_recorded_are_refused(app):
 
     app.step(timeout=timedelta(minutes=1))(plain)
     for declare, complaint in [
-        (lambda: app.step(generator), "is a generator"),
+        (lambda: app.effect(generator), "is a generator"),
         (lambda: app.step(lambda: 1), "needs name="),
         (lambda: app.step("name"), "options by keyword"),
         (lambda: app.step(name="plain")(awaited), "already has a step named plain"),

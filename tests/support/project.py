@@ -30,7 +30,9 @@ import waypost
 from support.world import *
 app = waypost.App("test", patience=1)
 """
-_TWINS = r"\b(together|until|nap|waypost\.sleep|waypost\.receive|waypost\.first|waypost\.emit|waypost\.loop)\("
+_TWINS = (
+    r"\b(together|until|nap|waypost\.(?:sleep|receive|first|emit|loop|brief)|Conversation\.open|chat\.(?:fit|ask))\("
+)
 
 
 def as_def(source):

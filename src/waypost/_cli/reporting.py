@@ -7,6 +7,7 @@ import typer
 
 from waypost._cli.terminal import FAILED, AsJson, RunId, StoreOption, print_json, say
 from waypost._client import Client
+from waypost._journal import briefing
 from waypost._journal.states import Status
 from waypost._steering.listing import RunSummary
 from waypost._values.display import printable
@@ -74,6 +75,21 @@ def history(
         print_json(found.to_json())
     else:
         print(found.to_text(everything=everything))
+
+
+def brief(
+    run_id: RunId,
+    budget: Annotated[int, typer.Option(metavar="TOKENS", help="The most that it may take.")] = briefing.BUDGET,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a text from which a fresh model or a person can carry a run on."""
+    with Client(store) as client:
+        text = client.brief(run_id, budget=budget)
+    if as_json:
+        print_json({"run": run_id, "brief": text})
+    else:
+        print("\n".join(map(printable, text.split("\n"))))
 
 
 def doctor(store: StoreOption = None, as_json: AsJson = False) -> None:

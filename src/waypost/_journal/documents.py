@@ -43,6 +43,12 @@ def previews(call: Call, width: int = 60) -> dict[str, str]:
     return {name: preview for name, (_, preview) in (tree_of(call.compared) or {}).items()}
 
 
+def partial_streams(call: Call) -> list[blobs.Tree]:
+    """The chunks of each time that a streaming step did not come to its end."""
+    particulars = (tree_of(call.args) if call.kind is Kind.STEP else None) or {}
+    return [*particulars.get("interrupted", ()), *filter(None, [particulars.get("chunks")])]
+
+
 def of_run(run: Run) -> dict[str, Any]:
     return {
         "run": run.id,
@@ -99,6 +105,10 @@ def of_call(call: Call, root_id: str) -> dict[str, Any]:
             {"error": f.error, "class": f.error_class, "strategy": f.strategy, "due": timestamp(f.due)}
             for f in failures_of(call)
         ]
+    if partial := partial_streams(call):
+        found["partial"] = [_shown(chunks) for chunks in partial]
+    if call.kind is Kind.NOTE:
+        found["texts"] = tree_of(call.outcome)
     if call.kind is Kind.CHECKPOINT and call.state is State.DONE:
         saved = Checkpoint.of(call)
         found |= {"loop": call.after, "pass": saved.passes, "parent": saved.parent, "tags": saved.tags}

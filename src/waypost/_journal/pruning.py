@@ -31,7 +31,9 @@ def behind_checkpoints(journal: Sequence[tuple[Call, int | None]], kept: int) ->
                     return True
         return False
 
-    behind = {call.number for call, _ in journal if call.state in _OVER and is_behind(call)}
+    behind = {
+        call.number for call, _ in journal if call.state in _OVER and call.kind is not Kind.NOTE and is_behind(call)
+    }
     behind -= _reads_to_keep(current, behind)
     return sorted(behind), max((call.number for call, _ in horizons.values()), default=0)
 

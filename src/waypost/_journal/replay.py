@@ -127,6 +127,10 @@ class Replay:
             self._built.remove(call)
         return call
 
+    def is_followed(self, number: int) -> bool:
+        """Whether the branch that made this call has a later one on record."""
+        return any(call.after == number for call in self.unclaimed.values())
+
     def inside(self, scope: str) -> list[Call]:
         return [call for call in self._index.inside.get(scope, ()) if call.number in self.unclaimed]
 

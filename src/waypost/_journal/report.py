@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from waypost._journal.checkpoints import Checkpoint
-from waypost._journal.documents import error_text, previews, tree_of
+from waypost._journal.documents import error_text, partial_streams, previews, tree_of
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, failures_of
 from waypost._journal.states import ERRORS, UNSENT, Interrupt, Kind, Reason, State, Status, Verdict
@@ -125,7 +125,7 @@ def rows(calls: Sequence[Call], most: int) -> Iterator[str]:
         effects = sum(call.entry is not None for call in calls) - sum(call.entry is not None for call in shown)
         yield f"({hidden} more, {effects} of them effects; --all lists them)"
     for call in shown:
-        yield row(call) + _outcome(call) + _recovery(call)
+        yield row(call) + _outcome(call) + _recovery(call) + _partial(call)
 
 
 def _number(call: Call) -> int:
@@ -165,6 +165,10 @@ def _outcome(call: Call) -> str:
     notes += ["it stands, as it has no undo"] * _was_kept(call)
     notes += ["to be undone" if entry.doomed else "not claimed since going back"] * (entry.adrift and call.stands)
     return shown + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def _partial(call: Call) -> str:
+    return "".join(f" [interrupted after {preview(chunks, 48)}]" for chunks in partial_streams(call)[-1:])
 
 
 def _recovery(call: Call) -> str:

@@ -63,6 +63,7 @@ class Kind(StrEnum):
     RACE = "race"
     LOOP = "loop"
     CHECKPOINT = "checkpoint"
+    NOTE = "note"
 
 
 class State(StrEnum):

@@ -59,7 +59,8 @@ class Definition:
         self.home = home
         self.function = function
         self.name = _name_of(function, name, self.kind)
-        self.is_async = is_async(function)
+        self.streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        self.is_async = is_async(function) or inspect.isasyncgenfunction(function)
         self.signature = Signature(function, self.name)
         self.unrecorded = self.signature.check_names(unrecorded, "unrecorded=")
         self.uncompared = self.unrecorded | self.signature.check_names(ignore, "ignore=")
@@ -126,8 +127,8 @@ def _name_of(function: object, name: object, kind: str) -> str:
             raise UsageError(f"This {kind} has no name of its own, so it needs name=.")
     if not isinstance(name, str) or not 0 < len(name) <= 256:
         raise UsageError(f"The name of a {kind} is a string of 1 to 256 characters, not {name!r:.80}.")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise UsageError(f"The {kind} {name} is a generator, and must return its result instead.")
+    if kind != "step" and (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)):
+        raise UsageError(f"The {kind} {name} is a generator, and only a step can stream.")
     return name
 
 

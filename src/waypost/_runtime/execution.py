@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from waypost._errors import StoreError, UsageError
 from waypost._journal.explanation import Situation
-from waypost._journal.records import Call
+from waypost._journal.records import Call, failures_of
 from waypost._journal.replay import Replay
 from waypost._journal.states import Reason, Status
 from waypost._runtime import unwinding
@@ -27,6 +27,7 @@ T = TypeVar("T")
 TICK_SECONDS = 0.05
 
 _REMEMBERED_ERRORS = 1000
+_REMEMBERED_RESULTS = 16
 _FRESH_SECONDS = 0.002
 
 
@@ -122,6 +123,8 @@ class Execution:
         self.unsaved: deque[Work[object]] = deque()
         """Writes that never wait, such as that of `now()`. They go with the next commit, ahead of what used them."""
         self.errors: deque[tuple[BaseException, int]] = deque(maxlen=_REMEMBERED_ERRORS)
+        self.results: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED_RESULTS)
+        """The latest outcomes of steps, by number, which a conversation's messages may repeat."""
         self.saga_errors: deque[tuple[BaseException, dict[int, Call]]] = deque(maxlen=_REMEMBERED_ERRORS)
         """Errors that left a saga, with its effects by number."""
         self.effects: dict[tuple[str, str], EffectDefinition] = {}
@@ -171,6 +174,12 @@ class Execution:
             yield from walk(error.__context__, False)
 
         return dict(walk(error, True))
+
+    def class_of(self, error: BaseException | None) -> str | None:
+        """The class that is on record for the step's error that this is, which a replay might not arrive at anew."""
+        numbers = [number for raised, number in self.errors.copy() if raised is error]
+        call = self.read(lambda tx: calls.get(tx, self.run_id, max(numbers))) if numbers else None
+        return failures[-1].error_class if call and (failures := failures_of(call)) else None
 
     def read(self, work: Work[T]) -> T:
         try:

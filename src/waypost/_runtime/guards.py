@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from waypost._errors import Stale, Undecodable
+from waypost._errors import Stale, Undecodable, UsageError
 from waypost._journal.records import Call
 from waypost._runtime import context, drivers, spilling, steps
 from waypost._runtime.context import Branch, Inside
@@ -16,6 +16,8 @@ from waypost._values.codec import Fingerprint
 
 async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
     here = context.place.get()
+    if step.streams:
+        raise UsageError(f"{step.name} streams, so it has no one result that could be compared.")
     if here is None:
         raise context.outside_any_run(step)
     if isinstance(here, Branch):  # in a workflow's own code the verdict has to replay, so it is a step

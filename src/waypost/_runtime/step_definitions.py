@@ -58,6 +58,10 @@ class StepDefinition(Definition):
                 f"The fallback {step.name}({', '.join(theirs.names)}) must take the same arguments as "
                 f"{self.name}({', '.join(mine.names)})."
             )
+        if step.streams != self.streams or (self.streams and step.is_async != self.is_async):
+            raise UsageError(
+                f"{self.name} and its fallback {step.name} must both be generators of one colour, or neither."
+            )
         if step.is_async and not self.is_async:
             raise UsageError(f"The fallback {step.name} is `async def`, and {self.name} is not.")
         return step

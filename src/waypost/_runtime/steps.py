@@ -20,7 +20,7 @@ from waypost._runtime.outcomes import Outcome, Sealed
 from waypost._runtime.signatures import Arguments
 from waypost._runtime.step_definitions import StepDefinition
 from waypost._runtime.tries import Tries
-from waypost._store import calls
+from waypost._store import bulk, calls
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
 
@@ -118,6 +118,8 @@ class StepCall:
                 break
         if self._step.watched_calls < _WATCHED_CALLS:
             self._warn_of_changed_arguments()
+        if call.state is _DONE and call.outcome and not bulk.digest_in(call.outcome):
+            execution.results.append((call.number, call.outcome))
         await claims.keep_order(driver, execution, call, replayed=False)
         if outcome.error:
             traceback, outcome = outcome.error.__traceback__, await claims.read(driver, execution, codec, call)

@@ -67,18 +67,22 @@ class Tries:
         self._reached_service = False
         return self.last_error
 
-    def failed(self, error: BaseException, started: float) -> bool:
+    def failed(self, error: BaseException, started: float, *, final: bool = False) -> bool:
         """Notes a failure, and says whether there is to be another try."""
         environment = self.execution.environment
         now, self._error_class = environment.now(), self.step.classify(error)
-        again = self._reached_service and self.step.retry._pause(
-            self._error_class,
-            failures=len(self.failures) + 1,
-            elapsed_seconds=now - (self.failures[0].started if self.failures else started),
-            told_seconds=classes.retry_after_seconds(error, now),
-            chance=environment.random(),
+        again = (
+            self._reached_service
+            and not final
+            and self.step.retry._pause(
+                self._error_class,
+                failures=len(self.failures) + 1,
+                elapsed_seconds=now - (self.failures[0].started if self.failures else started),
+                told_seconds=classes.retry_after_seconds(error, now),
+                chance=environment.random(),
+            )
         )
-        strategy, pause = again or (Strategy.FALL_BACK if self.has_fallback else Strategy.RAISE, None)
+        strategy, pause = again or (Strategy.FALL_BACK if self.has_fallback and not final else Strategy.RAISE, None)
         described, due = self.step.home.codec.describe(error), None if pause is None else now + pause
         self.failures.append(Failure(started, described, str(self._error_class), str(strategy), due))
         return due is not None

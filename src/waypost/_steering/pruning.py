@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from waypost._journal.pruning import behind_checkpoints
 from waypost._journal.states import ENDED
 from waypost._policy.retention import Retention
-from waypost._store import bulk, calls, history, pruning, runs
+from waypost._store import bulk, calls, conversations, history, pruning, runs
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -73,6 +73,7 @@ class _Prune:
         if not self.done.dry_run:
             if gone:
                 self.store.database.write_apart(pruning.drop_unused_bundles)
+            self._conversations()
             self._blobs()
             self.store.write(pruning.drop_traces, alone=False)
         return self.done
@@ -114,6 +115,12 @@ class _Prune:
             return len(numbers)
         batches = self._batches(numbers, _CALLS_AT_ONCE)
         return sum(self.store.write(functools.partial(drop, batch), alone=False) for batch in batches)
+
+    def _conversations(self) -> None:
+        while not self.stop() and self.store.write(
+            lambda tx: conversations.drop_expired(tx, self.app, 10), alone=False
+        ):
+            pass
 
     def _blobs(self) -> None:
         write = functools.partial(self.store.write, alone=False)

@@ -20,7 +20,9 @@ _FIELDS = (
 _WHOLE = f"{_FIELDS}, checksum, outcome"
 _BARE = f"{_FIELDS}, NULL, NULL"
 """A record without its outcome cannot be verified, so it comes without its checksum."""
-_IS_LARGE = "entry IS NULL AND state = 'done' AND (length(outcome) >= 8192 OR blob_digest IS NOT NULL)"
+_IS_LARGE = (
+    "entry IS NULL AND kind != 'note' AND state = 'done' AND (length(outcome) >= 8192 OR blob_digest IS NOT NULL)"
+)
 _REPORTED = (
     f"{_FIELDS}, CASE WHEN {_IS_LARGE} THEN NULL ELSE checksum END, CASE WHEN {_IS_LARGE} THEN NULL ELSE outcome END"
 )
@@ -63,7 +65,7 @@ def _call(row: Any) -> Call:
             )  # fmt: skip
     except (LookupError, TypeError, ValueError):
         pass
-    harmless = entry is None and _KINDS.get(kind) in (Kind.STEP, Kind.VALUE, Kind.CHECKPOINT)
+    harmless = entry is None and _KINDS.get(kind) in (Kind.STEP, Kind.VALUE, Kind.CHECKPOINT, Kind.NOTE)
     call = Call(number, _KINDS.get(kind, Kind.EFFECT), str(name), "", "", 0, None, State.DAMAGED, 0.0)
     call.entry = None if harmless else Entry("")
     return call
@@ -110,6 +112,11 @@ def load_journal(tx: Transaction, run_id: str) -> list[tuple[Call, int | None]]:
     """`load_with_set_aside` without the ledger."""
     sql = f"SELECT {_REPORTED}, set_aside FROM waypost_calls WHERE run = ? AND entry IS NULL ORDER BY number"
     return [(_call(row[:-1]), row[-1]) for row in tx.execute(sql, (run_id,))]
+
+
+def notes_and_ledger(tx: Transaction, run_id: str) -> list[Call]:
+    sql = f"{_SELECT} AND (entry IS NOT NULL OR kind = 'note') ORDER BY number"
+    return [_call(row) for row in tx.execute(sql, (run_id,))]
 
 
 def newest_checkpoint(tx: Transaction, run_id: str) -> Call | None:

@@ -24,6 +24,8 @@ _KEYS = {
     "waypost_blobs": ("digest",),
     "waypost_litter": ("location",),
     "waypost_breakers": ("app", "name"),
+    "waypost_conversations": ("id",),
+    "waypost_entries": ("conversation", "position"),
 }
 _PAGE_ROWS = 500
 _PAGE_BLOBS = 4

@@ -112,6 +112,28 @@ _FIRST = (
         committed INTEGER NOT NULL,
         at DOUBLE PRECISION NOT NULL
     )""",
+    """CREATE TABLE waypost_conversations (
+        id TEXT NOT NULL PRIMARY KEY,
+        app TEXT NOT NULL,
+        name TEXT,
+        format TEXT NOT NULL,
+        run TEXT NOT NULL,
+        expires_at DOUBLE PRECISION
+    )""",
+    "CREATE INDEX waypost_conversations_by_run ON waypost_conversations (run)",
+    "CREATE INDEX waypost_conversations_by_expiry ON waypost_conversations (expires_at) WHERE expires_at IS NOT NULL",
+    """CREATE TABLE waypost_entries (
+        conversation TEXT NOT NULL,
+        position INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        head TEXT NOT NULL,
+        run TEXT NOT NULL,
+        after INTEGER NOT NULL,
+        source INTEGER,
+        value BLOB NOT NULL,
+        PRIMARY KEY (conversation, position)
+    )""",
+    "CREATE INDEX waypost_entries_leaning ON waypost_entries (run) WHERE source IS NOT NULL",
     """CREATE TABLE waypost_history (
         run TEXT NOT NULL,
         number INTEGER NOT NULL,

@@ -1,9 +1,9 @@
 """The SQL that removes old records."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from waypost._journal.records import LAST_NUMBER
-from waypost._store import bulk
+from waypost._store import bulk, conversations
 from waypost._store.transaction import Transaction, escape
 
 _IS_ENDED = "status IN ('completed', 'failed', 'cancelled')"
@@ -31,6 +31,7 @@ def still_ended(tx: Transaction, run_ids: list[str], before: float) -> list[str]
 
 def drop_journal(tx: Transaction, run_id: str) -> None:
     """The ids of messages stay, so that one which is delivered again is still known."""
+    conversations.leave_run(tx, run_id)
     tx.execute("DELETE FROM waypost_calls WHERE run = ? AND entry IS NULL", (run_id,))
     tx.execute("DELETE FROM waypost_messages WHERE run = ? AND sender_id IS NULL", (run_id,))
     tx.execute("UPDATE waypost_messages SET value = ?, read_by = coalesce(read_by, 0) WHERE run = ?", (b"", run_id))
@@ -39,6 +40,7 @@ def drop_journal(tx: Transaction, run_id: str) -> None:
 
 
 def drop_run(tx: Transaction, run_id: str) -> None:
+    conversations.leave_run(tx, run_id)
     for table in ("calls", "messages", "history", "inputs"):
         tx.execute(f"DELETE FROM waypost_{table} WHERE run = ?", (run_id,))
     tx.execute("DELETE FROM waypost_runs WHERE id = ?", (run_id,))
@@ -54,7 +56,8 @@ def looping(tx: Transaction, app: str | None, checkpoints: int) -> list[str]:
     return [run_id for (run_id,) in tx.execute(sql, (*values, checkpoints))]
 
 
-def drop_calls(tx: Transaction, run_id: str, numbers: Iterable[int], horizon: int) -> None:
+def drop_calls(tx: Transaction, run_id: str, numbers: Collection[int], horizon: int) -> None:
+    conversations.detach(tx, run_id, set(numbers))
     for number in numbers:
         tx.execute("DELETE FROM waypost_calls WHERE run = ? AND number = ? AND entry IS NULL", (run_id, number))
     tx.execute("UPDATE waypost_runs SET pruned_to = ? WHERE id = ? AND pruned_to < ?", (horizon, run_id, horizon))

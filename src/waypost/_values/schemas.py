@@ -34,6 +34,24 @@ def of(annotation: Any) -> dict[str, Any]:
     return schema
 
 
+def of_arguments(hints: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    """One schema for a model's tool, with every reference written out, as not all providers follow them."""
+    properties = {name: _inlined(schema := of(hint), schema, ()) for name, hint in hints.items()}
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _inlined(schema: Any, root: dict[str, Any], within: tuple[str, ...]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(part, root, within) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    root = schema if "$defs" in schema else root
+    if isinstance(reference := schema.get("$ref"), str):
+        target = root.get("$defs", {}).get(reference.rpartition("/")[2], {})
+        return {} if reference in within else _inlined(target, root, (*within, reference))
+    return {key: _inlined(part, root, within) for key, part in schema.items() if key not in ("$defs", "$id")}
+
+
 def _of_other_class(cls: Any) -> dict[str, Any]:
     if not is_model(cls):
         return {"title": cls.__name__}

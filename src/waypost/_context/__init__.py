@@ -1,0 +1,1 @@
+"""What the agent understood: conversations, notes and the brief."""

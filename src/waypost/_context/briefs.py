@@ -1,0 +1,40 @@
+"""`waypost.brief`: the current run's brief."""
+
+from waypost._errors import UsageError
+from waypost._journal import briefing
+from waypost._policy.retries import whole_number
+from waypost._runtime import context
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.recording import recorded
+from waypost._store import situations
+from waypost._store.transaction import Transaction
+
+
+async def _brief(driver: Driver, budget: int) -> str:
+    branch, budget = context.in_workflow("waypost.brief"), whole_number(budget, "budget=", least=1)
+    execution = branch.execution
+
+    def work(tx: Transaction) -> dict[str, str]:
+        try:
+            return {
+                "brief": briefing.brief(
+                    situations.load(tx, execution.engine.store, execution.run_id, whole=True), budget
+                )
+            }
+        except UsageError as refusal:
+            return {"refusal": str(refusal)}
+
+    found: dict[str, str] = await recorded(driver, branch, "brief", {"budget": budget}, work)
+    if "refusal" in found:
+        raise UsageError(found["refusal"])
+    return found["brief"]
+
+
+async def brief(budget: int = briefing.BUDGET) -> str:
+    """The run so far, within `budget` tokens: its notes, and what is done, undone, in doubt, waiting and failed."""
+    return await _brief(ASYNC, budget)
+
+
+def brief_sync(budget: int = briefing.BUDGET) -> str:
+    """`brief` for a plain `def`."""
+    return BLOCKING.run(_brief(BLOCKING, budget))

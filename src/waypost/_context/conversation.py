@@ -1,0 +1,354 @@
+"""`waypost.Conversation`: an append-only log of messages, and a window on it that a model can take."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from waypost._context import formats, logs, windows
+from waypost._context.formats import Message
+from waypost._context.windows import Exchange, Said
+from waypost._errors import Conflict, Unstorable, UsageError
+from waypost._journal import briefing, tokens
+from waypost._journal.records import MAX_ID_CHARACTERS
+from waypost._journal.replay import Request
+from waypost._journal.states import ENDED, Kind
+from waypost._policy.classes import ErrorClass
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import whole_number
+from waypost._runtime import context
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.execution import Execution
+from waypost._runtime.outcomes import Outcome
+from waypost._runtime.recording import recorded
+from waypost._runtime.step_definitions import StepDefinition
+from waypost._store import calls, conversations, runs
+from waypost._store.conversations import MESSAGE, SUMMARY, Entry, Header
+from waypost._store.transaction import Transaction
+from waypost._values import blobs
+
+_MOST_OVERFLOWS = 4
+_MOST_SYSTEM_MESSAGES = 16
+
+
+@dataclass
+class _Mark:
+    """How far a conversation has come. This is all that a step's digest or a loop's checkpoint holds of it."""
+
+    key: str
+    format: str
+    budget: int | None
+    length: int = 0
+    head: str = ""
+    system: int = 0
+    """How many system messages it opens with."""
+    summary: int | None = None
+    start: int = 0
+    """The first position that the summary does not cover."""
+
+
+class Conversation:
+    """Messages in a provider's own `format`: `openai-chat`, `openai-responses` or `anthropic`.
+
+    One that is made in a workflow belongs to that run, and one from `open` is continued across runs. `budget` is the
+    most tokens that its window may hold. It can be passed to steps and children, and kept in a loop's state.
+    """
+
+    __module__ = "waypost"  # the name under which it is stored
+
+    def __init__(self, format: str, *, budget: int | None = None) -> None:
+        branch = context.in_workflow("waypost.Conversation")
+        execution, dialect = branch.execution, formats.named(format)
+        with execution.lock:  # it is known as a call would be, by where it comes
+            count = execution.replay.count(Request(Kind.VALUE, "conversation", "", branch.scope, branch.after))
+        key, header = (
+            conversations.key_of(execution.run_id, branch.scope, branch.after, count),
+            Header(dialect.name, execution.run_id),
+        )
+        self._mark = _Mark(key, dialect.name, _budget(budget))
+        self._grouped: list[Exchange] | None = None
+        self._changed_in = ""
+        execution.unsaved.append(
+            lambda tx: conversations.take(tx, key, execution.workflow.home.name, None, header, None)
+        )
+
+    @classmethod
+    def _restore(cls, fields: dict[str, Any]) -> Self:
+        restored = cls.__new__(cls)
+        restored._mark, restored._grouped, restored._changed_in = _Mark(**fields), None, ""
+        return restored
+
+    def _save(self) -> dict[str, Any]:
+        return asdict(self._mark)
+
+    @classmethod
+    async def open(cls, id: str, format: str, *, budget: int | None = None, ttl: Duration | None = None) -> Self:
+        """The app's conversation with this id, as earlier runs left it. It expires `ttl` after it was last opened.
+
+        Raises Conflict while another run that has opened it is unfinished.
+        """
+        return cls._restore(await _open(ASYNC, id, format, budget, ttl))
+
+    @classmethod
+    def open_sync(cls, id: str, format: str, *, budget: int | None = None, ttl: Duration | None = None) -> Self:
+        """`open` for a plain `def`."""
+        return cls._restore(BLOCKING.run(_open(BLOCKING, id, format, budget, ttl)))
+
+    def __repr__(self) -> str:
+        return f"<Conversation in {self._mark.format}, at {self._mark.length}>"
+
+    @property
+    def format(self) -> str:
+        return self._mark.format
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._mark.length
+
+    def append(self, *messages: Any) -> None:
+        """Adds messages, each a dict or an SDK's own object. A malformed one raises UsageError and is not added."""
+        branch = context.in_workflow("Conversation.append")
+        mark, dialect = self._mark, formats.named(self._mark.format)
+        for message in messages:
+            text = _text_of(message)
+            plain = blobs.parse(text)
+            said = Said(mark.length, plain, dialect.shape(plain))
+            with logs.of(branch.execution, mark.key).lock:
+                said.position = mark.length
+                windows.left_open(self._exchanges(), said.shape)
+                self._add(branch, MESSAGE, text)
+                if said.shape.side == "system" and said.position == mark.system < _MOST_SYSTEM_MESSAGES:
+                    mark.system = mark.start = mark.length
+                else:
+                    windows.extend(self._exchanges(), said, dialect)
+
+    def _add(self, branch: context.Branch, kind: str, text: bytes) -> None:
+        if not branch.scope.startswith(self._changed_in):  # a replay skips that scope, and what it appended
+            raise UsageError(logs.OUTDATED)
+        mark, self._changed_in = self._mark, branch.scope
+        entry = Entry(mark.length, kind, conversations.head_after(mark.head, text), text)
+        logs.of(branch.execution, mark.key).append(branch, entry)
+        mark.length, mark.head = mark.length + 1, entry.head
+
+    def _read(self, first: int, stop: int, *, keep: bool = True) -> list[Entry]:
+        execution = _execution()
+        log = logs.of(execution, self._mark.key)
+        with log.lock:
+            return log.read(execution, first, stop, keep=keep)
+
+    def _exchanges(self) -> list[Exchange]:
+        if self._grouped is None:
+            dialect, found = formats.named(self._mark.format), self._read(self._mark.start, self._mark.length)
+            messages = [(entry.position, blobs.parse(entry.text)) for entry in found if entry.kind == MESSAGE]
+            self._grouped = windows.grouped((Said(at, each, dialect.shape(each)) for at, each in messages), dialect)
+        return self._grouped
+
+    def _summary(self) -> dict[str, Any] | None:
+        at = self._mark.summary
+        return None if at is None else blobs.parse(self._read(at, at + 1)[0].text)
+
+    def _system(self) -> list[Message]:
+        return [blobs.parse(entry.text) for entry in self._read(0, self._mark.system)]
+
+    def _head(self) -> list[Message]:
+        summary = self._summary()
+        return self._system() + ([_summary_message(summary["text"], summary["pinned"])] if summary else [])
+
+    def window(self, budget: int | None = None) -> list[Any]:
+        """The messages to send: within the budget, and valid for the provider. They are yours to change.
+
+        Bulky old results give way to references first, and then the oldest messages are left out.
+        """
+        dialect, budget = formats.named(self._mark.format), _budget(budget) or self._mark.budget
+        found: list[Any] = blobs.parse(
+            blobs.serialise(windows.window(self._head(), self._exchanges(), dialect, budget))
+        )
+        return found
+
+    def messages(self) -> list[Any]:
+        """Every message as it was appended, whatever has been summarised since."""
+        return [
+            blobs.parse(entry.text) for entry in self._read(0, self._mark.length, keep=False) if entry.kind == MESSAGE
+        ]
+
+    def fetch(self, message: int) -> Any:
+        """The original of the message that a reference in the window names."""
+        known = type(message) is int and 0 <= message < self._mark.length
+        if not known or (entry := self._read(message, message + 1, keep=False)[0]).kind != MESSAGE:
+            raise UsageError(f"The conversation has no message {message!r:.40}.")
+        return blobs.parse(entry.text)
+
+    async def fit(self, summarise: Callable[[str], Any]) -> None:
+        """If the window would leave messages out, has the step `summarise(text)` stand in for the older half."""
+        await self._fit(ASYNC, _step(summarise, "summarise", ASYNC), self._mark.budget)
+
+    def fit_sync(self, summarise: Callable[[str], Any]) -> None:
+        """`fit` for a plain `def`."""
+        BLOCKING.run(self._fit(BLOCKING, _step(summarise, "summarise", BLOCKING), self._mark.budget))
+
+    async def ask(self, step: Callable[..., Any], /, *args: Any, summarise: Callable[[str], Any], **kwargs: Any) -> Any:
+        """Fits, and returns `step(conversation, ...)`. If the provider reports an overflow, compacts and asks again."""
+        return (await self._ask(ASYNC, step, args, kwargs, summarise)).unwrap()
+
+    def ask_sync(self, step: Callable[..., Any], /, *args: Any, summarise: Callable[[str], Any], **kwargs: Any) -> Any:
+        """`ask` for a plain `def`."""
+        return BLOCKING.run(self._ask(BLOCKING, step, args, kwargs, summarise)).unwrap()
+
+    async def _ask(
+        self, driver: Driver, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], summarise: Any
+    ) -> Outcome:
+        execution, mark = context.in_workflow("Conversation.ask").execution, self._mark
+        step, summarise = _step(step, "The first argument", driver), _step(summarise, "summarise", driver)
+        for overflows in range(_MOST_OVERFLOWS + 1):
+            await self._fit(driver, summarise, mark.budget)
+            self.window()  # a budget that is too small is refused before a model is paid
+            outcome = await driver.invoke(functools.partial(step, self, *args, **kwargs))
+            if overflows == _MOST_OVERFLOWS or execution.class_of(outcome.error) != ErrorClass.CONTEXT_OVERFLOW:
+                break
+            mark.budget = max(1, tokens.in_value(self.window()) * 2 // 3)  # the provider counts otherwise than we do
+        return outcome
+
+    async def _fit(self, driver: Driver, summarise: Callable[[str], Any], budget: int | None) -> None:
+        branch, mark, dialect = context.in_workflow("Conversation.fit"), self._mark, formats.named(self._mark.format)
+        exchanges = self._exchanges()
+        if budget is None or len(exchanges) < 2:
+            return
+        if len(windows.tail(exchanges, dialect, budget - tokens.in_value(self._head()))) == len(exchanges):
+            return
+        pinned = await recorded(
+            driver,
+            branch,
+            "conversation.pinned",
+            {"at": mark.head},
+            functools.partial(_pinned, branch.execution, mark.key),
+        )
+        room = budget - tokens.in_value([*self._system(), _summary_message("", pinned)])
+        if room <= 0:
+            raise UsageError(
+                f"A budget of {budget} tokens is smaller than the {budget - room} that the system messages, the notes "
+                "and the list of effects take; raise it, or settle notes that no longer matter."
+            )
+        kept = min(max(1, len(windows.tail(exchanges, dialect, room // 2))), len(exchanges) - 1)
+        latest = sum(windows.size(exchange, dialect, short=True) for exchange in exchanges[-kept:])
+        most_tokens = max(0, min(room // 4, room - latest))
+        text = (self._summary() or {}).get("text", "")
+        for part in _transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
+            answer = (await driver.invoke(functools.partial(summarise, _request(text, part, most_tokens)))).unwrap()
+            if not isinstance(answer, str):
+                raise UsageError(f"summarise must return text, and returned a {type(answer).__name__}.")
+            text = tokens.cut(answer, most_tokens)
+        summary = {"text": text, "pinned": pinned, "start": exchanges[-kept].position}
+        log = logs.of(branch.execution, mark.key)
+        with log.lock:
+            log.release(mark.start, summary["start"])
+            self._add(context.in_workflow("Conversation.fit"), SUMMARY, blobs.serialise(summary))
+            mark.summary, mark.start, self._grouped = mark.length - 1, summary["start"], None
+
+
+def _execution() -> Execution:
+    if (here := context.place.get()) is None:
+        raise UsageError("A conversation is read inside a run; outside one, use Client.conversation.")
+    return here.execution
+
+
+def _budget(budget: int | None) -> int | None:
+    return None if budget is None else whole_number(budget, "budget=", least=1)
+
+
+def _step(step: Any, role: str, driver: Driver) -> Any:
+    definition = getattr(step, "_waypost", None)
+    if not isinstance(definition, StepDefinition):
+        raise UsageError(f"{role} must be an @app.step, so that its answer is recorded; got {step!r:.60}.")
+    if definition.streams:
+        raise UsageError(f"The step {definition.name} streams; use fit, and then call it yourself.")
+    if definition.is_async and driver is BLOCKING:
+        raise UsageError(f"The step {definition.name} is `async def`, so await the method without _sync.")
+    return step
+
+
+def _text_of(message: Any) -> bytes:
+    def plain(part: Any) -> Any:
+        if not hasattr(part, "model_dump"):
+            raise TypeError(f"it holds a {type(part).__name__}")
+        return part.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    if not (isinstance(message, dict) or hasattr(message, "model_dump")):
+        raise UsageError(f"A message is a dict or an SDK's object, not a {type(message).__name__}.")
+    try:
+        text = json.dumps(message, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"A message must be JSON, and this one is not: {error}.") from None
+    if len(encoded := text.encode("utf-8", "surrogatepass")) > blobs.MAX_BYTES:
+        raise Unstorable(f"A message is at most {blobs.MAX_BYTES // 2**20} MiB.")
+    return encoded
+
+
+def _summary_message(text: str, pinned: str) -> Message:
+    return {"role": "user", "content": f"{pinned}\n\nSummary of the earlier conversation:\n{text}".strip()}
+
+
+def _transcripts(exchanges: list[Exchange], dialect: formats.Format, room: int) -> list[str]:
+    """In parts that a model with the same window can take."""
+    parts, size = [""], 0
+    for exchange in exchanges:
+        for message in windows.rendered(exchange, dialect, short=windows.size(exchange, dialect, short=False) > room):
+            line = tokens.cut(json.dumps(message, ensure_ascii=False), room) + "\n"
+            if size and size + tokens.in_text(line) > room:
+                parts.append("")
+                size = 0
+            parts[-1] += line
+            size += tokens.in_text(line)
+    return parts
+
+
+def _request(earlier: str, transcript: str, most_tokens: int) -> str:
+    """Recorded calls are known by this text, so it is part of the stored format."""
+    return (
+        f"Summarise this conversation in at most {max(1, most_tokens // 3)} words, for an assistant who must carry on "
+        "with it. Keep names, numbers, ids and whatever was asked for and is still open.\n\n"
+        + (f"Summary of what came before:\n{earlier}\n\n" if earlier else "")
+        + f"Messages:\n{transcript}"
+    )
+
+
+def _pinned(execution: Execution, key: str, tx: Transaction) -> str:
+    """The notes and the effects of every run that has had the conversation."""
+    run_ids = dict.fromkeys([*conversations.runs_in(tx, key), execution.run_id])
+    return briefing.pinned([call for run_id in run_ids for call in calls.notes_and_ledger(tx, run_id)])
+
+
+async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl: Duration | None) -> dict[str, Any]:
+    branch = context.in_workflow("Conversation.open")
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_ID_CHARACTERS:
+        raise UsageError(
+            f"The id of a conversation is a string of 1 to {MAX_ID_CHARACTERS} characters, not {name!r:.60}."
+        )
+    run_id, app, dialect = branch.execution.run_id, branch.execution.workflow.home.name, formats.named(format)
+    key, ttl_seconds, budget = (
+        conversations.key_of(app, name),
+        None if ttl is None else seconds(ttl, "ttl="),
+        _budget(budget),
+    )
+
+    def work(tx: Transaction) -> dict[str, Any]:
+        tx.lock(f"conversation {key}")
+        if (header := conversations.header(tx, key)) and header.format != dialect.name:
+            raise Conflict(f"The conversation {name!r} is in the format {header.format}, not {dialect.name}.")
+        if header and header.run != run_id and (other := runs.get(tx, header.run)) and other.status not in ENDED:
+            raise Conflict(
+                f"Run {other.id} has the conversation {name!r} and is {other.status}; serial_by= makes runs take turns."
+            )
+        conversations.take(tx, key, app, name, Header(dialect.name, run_id), ttl_seconds)
+        mark = _Mark(key, dialect.name, None)
+        if last := conversations.last(tx, key):
+            mark.length, mark.head = last.position + 1, last.head
+        for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
+            if entry.position == mark.system and entry.kind == MESSAGE:
+                mark.system = mark.start = mark.system + (dialect.shape(blobs.parse(entry.text)).side == "system")
+        if summary := conversations.last(tx, key, SUMMARY):
+            mark.summary, mark.start = summary.position, blobs.parse(summary.text)["start"]
+        return asdict(mark)
+
+    fields: dict[str, Any] = await recorded(driver, branch, "conversation.open", {"id": name}, work)
+    return fields | {"budget": budget}

@@ -1,0 +1,157 @@
+"""What each provider asks of a list of messages. No I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from waypost._errors import UsageError
+
+Message: TypeAlias = dict[str, Any]
+
+NO_RESULT = "No result: this call did not finish, so it may or may not have taken effect."
+
+
+@dataclass
+class Shape:
+    """What one message means for the order of the rest."""
+
+    side: str
+    """`system`, `user`, `model`, `result`, or `reasoning`, which needs the model's next item."""
+    calls: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
+
+
+class Format:
+    name: str
+    splits_turns = False
+    """Whether one turn of the model is several items."""
+
+    def shape(self, message: Message) -> Shape:
+        """Raises UsageError for a message that the provider would refuse."""
+        raise NotImplementedError
+
+    def no_result(self, call_id: str, turn: list[Message]) -> Message:
+        raise NotImplementedError
+
+    def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
+        """A result with `shorten` applied to its content."""
+        raise NotImplementedError
+
+    def arranged(self, results: list[Message]) -> list[Message]:
+        """The results of one turn as they must follow it."""
+        return results
+
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(f"That is no {self.name} message: {problem}.")
+
+    def _role(self, message: Message, *roles: str) -> str:
+        if (role := message.get("role")) not in roles:
+            raise self._refusal(f"its role is {role!r:.40}, and not one of {', '.join(roles)}")
+        return str(role)
+
+    def _content(self, message: Message, key: str = "content") -> list[Any]:
+        """Its blocks, of which text has none."""
+        content = message.get(key)
+        if not isinstance(content, str | list):
+            raise self._refusal(f"its {key} is text or a list, not {content!r:.40}")
+        return [] if isinstance(content, str) else content
+
+    def _ids(self, parts: Any, key: str) -> list[str]:
+        if not isinstance(parts, list) or not all(
+            isinstance(part, dict) and isinstance(part.get(key), str) for part in parts
+        ):
+            raise self._refusal(f"a tool call or result lacks its {key}")
+        return [part[key] for part in parts]
+
+
+class OpenAIChat(Format):
+    name = "openai-chat"
+
+    def shape(self, message: Message) -> Shape:
+        role = self._role(message, "system", "developer", "user", "assistant", "tool")
+        calls = self._ids(message.get("tool_calls") or [], "id") if role == "assistant" else []
+        if not (calls or (role == "assistant" and (message.get("refusal") or message.get("audio")))):
+            self._content(message)
+        if role == "tool":
+            return Shape("result", results=self._ids([message], "tool_call_id"))
+        return Shape({"assistant": "model", "user": "user"}.get(role, "system"), calls)
+
+    def no_result(self, call_id: str, turn: list[Message]) -> Message:
+        return {"role": "tool", "tool_call_id": call_id, "content": NO_RESULT}
+
+    def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
+        return message | {"content": shorten(message["content"])}
+
+
+class OpenAIResponses(Format):
+    name = "openai-responses"
+    splits_turns = True
+
+    _CALLS = ("function_call", "custom_tool_call")
+
+    def shape(self, message: Message) -> Shape:
+        kind = message.get("type", "message")
+        if not isinstance(kind, str):
+            raise self._refusal(f"its type is {kind!r:.40}")
+        if kind == "message":
+            role = self._role(message, "system", "developer", "user", "assistant")
+            self._content(message)
+            return Shape({"assistant": "model", "user": "user"}.get(role, "system"))
+        if kind in self._CALLS:
+            return Shape("model", self._ids([message], "call_id"))
+        if kind.removesuffix("_output") in self._CALLS:
+            self._content(message, "output")
+            return Shape("result", results=self._ids([message], "call_id"))
+        if "call_id" in message:
+            raise UsageError(f"A conversation pairs only function and custom tool calls, and not {kind!r:.40}.")
+        return Shape("reasoning" if kind == "reasoning" else "model")
+
+    def no_result(self, call_id: str, turn: list[Message]) -> Message:
+        kind = next(item["type"] for item in turn if item.get("call_id") == call_id)
+        return {"type": f"{kind}_output", "call_id": call_id, "output": NO_RESULT}
+
+    def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
+        return message | {"output": shorten(message["output"])}
+
+
+class Anthropic(Format):
+    name = "anthropic"
+
+    def shape(self, message: Message) -> Shape:
+        if message.get("role") == "system":
+            raise self._refusal("the system prompt is a parameter of the request")
+        role, blocks = self._role(message, "user", "assistant"), self._content(message)
+        if not message["content"] or not all(isinstance(block, dict) and "type" in block for block in blocks):
+            raise self._refusal("its content is empty, or has a block with no type")
+        calls = self._ids([block for block in blocks if block["type"] == "tool_use"], "id")
+        results = self._ids([block for block in blocks if block["type"] == "tool_result"], "tool_use_id")
+        if results if role == "assistant" else calls:
+            raise self._refusal("only the assistant calls tools, and only the user gives their results")
+        return Shape("model" if role == "assistant" else "result" if results else "user", calls, results)
+
+    def no_result(self, call_id: str, turn: list[Message]) -> Message:
+        block = {"type": "tool_result", "tool_use_id": call_id, "content": NO_RESULT, "is_error": True}
+        return {"role": "user", "content": [block]}
+
+    def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
+        blocks = [
+            block | {"content": shorten(block["content"])}
+            if block["type"] == "tool_result" and "content" in block
+            else block
+            for block in message["content"]
+        ]
+        return message | {"content": blocks}
+
+    def arranged(self, results: list[Message]) -> list[Message]:
+        blocks = [block for message in results for block in message["content"]]
+        blocks.sort(key=lambda block: block["type"] != "tool_result")
+        return [{"role": "user", "content": blocks}] if blocks else []
+
+
+FORMATS = {each.name: each for each in (OpenAIChat(), OpenAIResponses(), Anthropic())}
+
+
+def named(name: object) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise UsageError(f"The format of a conversation is one of {', '.join(FORMATS)}, not {name!r:.40}.")
+    return FORMATS[name]

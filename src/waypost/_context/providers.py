@@ -1,0 +1,149 @@
+"""How the tool loop speaks to the `openai` and `anthropic` clients, in each format. Neither is imported."""
+
+import json
+from typing import Any, NamedTuple
+
+from waypost._context.formats import Message
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+def _plain(part: Any) -> Any:
+    return part.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class Provider:
+    def send(
+        self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
+    ) -> Any:
+        """The response, or an awaitable of it."""
+        raise NotImplementedError
+
+    def said(self, response: Any) -> list[Message]:
+        """What to append to the conversation."""
+        raise NotImplementedError
+
+    def calls(self, said: list[Message]) -> list[ToolCall]:
+        raise NotImplementedError
+
+    def text(self, said: list[Message]) -> str:
+        raise NotImplementedError
+
+    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
+        raise NotImplementedError
+
+    def was_cut_short(self, response: Any) -> bool:
+        """Whether it ran out of tokens, so that its last call may have half its arguments."""
+        raise NotImplementedError
+
+    def tokens(self, response: Any) -> int:
+        usage = response.usage
+        names = ("total_tokens",) if hasattr(usage, "total_tokens") else ("input_tokens", "output_tokens")
+        return sum(getattr(usage, name, 0) or 0 for name in names)
+
+
+class OpenAIChat(Provider):
+    def send(
+        self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
+    ) -> Any:
+        described = [
+            {"type": "function", "function": {"name": name, "description": text, "parameters": schema}}
+            for name, text, schema in tools
+        ]
+        opening = [{"role": "system", "content": system}] if system else []
+        return client.chat.completions.create(
+            messages=opening + messages, **options, **{"tools": described} if tools else {}
+        )
+
+    def said(self, response: Any) -> list[Message]:
+        message = _plain(response.choices[0].message)
+        return [{"content": "", **{k: v for k, v in message.items() if v and k != "annotations"}}]
+
+    def calls(self, said: list[Message]) -> list[ToolCall]:
+        return [
+            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+            for call in said[0].get("tool_calls", ())
+        ]
+
+    def text(self, said: list[Message]) -> str:
+        return str(said[0]["content"] or said[0].get("refusal", ""))
+
+    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
+        return {"role": "tool", "tool_call_id": call.id, "content": text}
+
+    def was_cut_short(self, response: Any) -> bool:
+        return bool(response.choices[0].finish_reason == "length")
+
+
+class OpenAIResponses(Provider):
+    def send(
+        self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
+    ) -> Any:
+        described = [
+            {"type": "function", "name": name, "description": text, "parameters": schema, "strict": False}
+            for name, text, schema in tools
+        ]
+        given = {name: value for name, value in {"tools": described, "instructions": system}.items() if value}
+        return client.responses.create(input=messages, **options, **given)
+
+    def said(self, response: Any) -> list[Message]:
+        return [_plain(item) for item in response.output]
+
+    def calls(self, said: list[Message]) -> list[ToolCall]:
+        return [ToolCall(i["call_id"], i["name"], i["arguments"]) for i in said if i["type"] == "function_call"]
+
+    def text(self, said: list[Message]) -> str:
+        parts = [part for item in said if item["type"] == "message" for part in item["content"]]
+        return "".join(part.get("text") or part.get("refusal", "") for part in parts)
+
+    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
+        return {"type": "function_call_output", "call_id": call.id, "output": text}
+
+    def was_cut_short(self, response: Any) -> bool:
+        return bool(response.status == "incomplete")
+
+
+class Anthropic(Provider):
+    def send(
+        self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
+    ) -> Any:
+        described = [{"name": name, "description": text, "input_schema": schema} for name, text, schema in tools]
+        given = {name: value for name, value in {"tools": described, "system": system}.items() if value}
+        return client.messages.create(messages=messages, **{"max_tokens": 4096, **options}, **given)
+
+    def said(self, response: Any) -> list[Message]:
+        return (
+            [{"role": "assistant", "content": [_plain(block) for block in response.content]}]
+            if response.content
+            else []
+        )
+
+    def _blocks(self, said: list[Message], kind: str) -> list[Any]:
+        return [block for message in said for block in message["content"] if block["type"] == kind]
+
+    def calls(self, said: list[Message]) -> list[ToolCall]:
+        return [ToolCall(use["id"], use["name"], json.dumps(use["input"])) for use in self._blocks(said, "tool_use")]
+
+    def text(self, said: list[Message]) -> str:
+        return "".join(block["text"] for block in self._blocks(said, "text"))
+
+    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
+        block = {"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": failed}
+        return {"role": "user", "content": [block]}
+
+    def was_cut_short(self, response: Any) -> bool:
+        return bool(response.stop_reason == "max_tokens")
+
+
+BY_FORMAT = {"openai-chat": OpenAIChat(), "openai-responses": OpenAIResponses(), "anthropic": Anthropic()}

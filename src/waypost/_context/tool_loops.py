@@ -1,0 +1,162 @@
+"""`app.tool_loop`: asks a model, runs the tools that it calls, and goes round until it answers."""
+
+import asyncio
+import contextvars
+import functools
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from waypost._context import providers
+from waypost._context.conversation import Conversation
+from waypost._context.formats import Message
+from waypost._context.notes import notes
+from waypost._context.providers import ToolCall
+from waypost._context.tools import Callee
+from waypost._errors import InvalidOutput, OutOfTurns, UsageError
+from waypost._policy.retries import whole_number
+from waypost._runtime import context
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.outcomes import Outcome
+from waypost._runtime.signatures import is_async
+from waypost._runtime.tries import spend
+from waypost._values.codec import Codec
+
+_FETCHED_CHARACTERS = 4000
+_MOST_THREADS = 16
+
+_chat: contextvars.ContextVar[Conversation] = contextvars.ContextVar("waypost.conversation")
+
+
+def fetch_message(message: int, offset: int = 0) -> str:
+    """Read a message whose content was left out. A long one comes in parts: ask again with the offset given."""
+    text = json.dumps(_chat.get().fetch(message), ensure_ascii=False)
+    end = max(offset, 0) + _FETCHED_CHARACTERS
+    return text[max(offset, 0) : end] + (f" [It goes on at offset {end}.]" if end < len(text) else "")
+
+
+class ToolLoop:
+    def __init__(
+        self,
+        declare: Callable[..., Any],
+        codec: Codec,
+        client: Any,
+        tools: Sequence[Callable[..., Any]],
+        *,
+        name: str,
+        system: str | Callable[[], str] | None,
+        max_turns: int,
+        request: dict[str, Any],
+    ) -> None:
+        package = type(client).__module__.partition(".")[0]
+        if package not in ("openai", "anthropic"):
+            raise UsageError(f"A tool loop takes a client of openai or anthropic, not a {type(client).__name__}.")
+        if "model" not in request or request.keys() & {"stream", "messages", "input"}:
+            raise UsageError("A tool loop needs model=, and sets stream=, messages= and input= itself.")
+        self.is_async = is_async(client.close)
+        self._client = client.with_options(max_retries=0)  # its steps retry, on record
+        self._package, self._name, self._system, self._request = package, name, system, request
+        self._max_turns = whole_number(max_turns, "max_turns=", least=1)
+        own = [fetch_message, *notes.tools]
+        callees = [Callee(tool, codec, is_own=tool in own) for tool in [*tools, fetch_message]]
+        self._callees = {callee.name: callee for callee in callees}
+        if not self.is_async and (awaited := [callee.name for callee in callees if is_async(callee.function)]):
+            raise UsageError(f"The tool {awaited[0]} is `async def`, so it needs an async client.")
+        if len(self._callees) < len(callees):
+            raise UsageError(f"Two tools of {name} have the same name.")
+        self._model = declare(self._coloured(self._answer), name=f"{name}.model")
+        self._summarisers = {
+            format: declare(self._coloured(functools.partial(self._summary, format)), name=f"{name}.summary.{format}")
+            for format in providers.BY_FORMAT
+            if format.startswith(package)
+        }
+
+    def handle(self) -> Callable[[Conversation], Any]:
+        return self._coloured(self._converse)
+
+    def _coloured(self, work: Callable[[Driver, Any], Any]) -> Callable[[Any], Any]:
+        async def asynchronous(given: Any) -> Any:
+            return await work(ASYNC, given)
+
+        def blocking(given: Any) -> Any:
+            return BLOCKING.run(work(BLOCKING, given))
+
+        return asynchronous if self.is_async else blocking
+
+    async def _send(self, driver: Driver, format: str, messages: list[Message], *, working: bool) -> Any:
+        """With the tools and the system prompt if it is `working`, and not only summarising."""
+        provider, options = providers.BY_FORMAT[format], {k: _value(v) for k, v in self._request.items()}
+        if not working:
+            options = {name: value for name, value in options.items() if "tool" not in name}
+        tools, system = ([c.described for c in self._callees.values()], _value(self._system)) if working else ([], None)
+        response = (await driver.invoke(lambda: provider.send(self._client, messages, tools, system, options))).unwrap()
+        spend(tokens=provider.tokens(response))
+        return response
+
+    async def _answer(self, driver: Driver, chat: Conversation) -> list[Message]:
+        provider = providers.BY_FORMAT[chat.format]
+        said = provider.said(response := await self._send(driver, chat.format, chat.window(), working=True))
+        if provider.was_cut_short(response) and provider.calls(said):
+            raise InvalidOutput("the model ran out of tokens in the middle of its tool calls", said)
+        return said
+
+    async def _summary(self, format: str, driver: Driver, request: str) -> str:
+        provider = providers.BY_FORMAT[format]
+        return provider.text(
+            provider.said(await self._send(driver, format, [{"role": "user", "content": request}], working=False))
+        )
+
+    async def _converse(self, driver: Driver, chat: Conversation) -> str:
+        context.in_workflow(f"The tool loop {self._name}")
+        if not isinstance(chat, Conversation) or chat.format not in self._summarisers:
+            raise UsageError(
+                f"{self._name} takes a waypost.Conversation in the format {' or '.join(self._summarisers)}."
+            )
+        provider = providers.BY_FORMAT[chat.format]
+        for _ in range(self._max_turns):
+            said = (await chat._ask(driver, self._model, (), {}, self._summarisers[chat.format])).unwrap()
+            chat.append(*said)
+            if not (calls := provider.calls(said)):
+                return provider.text(said)
+            outcomes = await self._run_all(driver, chat, calls)
+            results = [outcome.unwrap() for outcome in outcomes]
+            chat.append(
+                *(
+                    provider.result(call, text, failed=failed)
+                    for call, (text, failed) in zip(calls, results, strict=True)
+                )
+            )
+        raise OutOfTurns(f"{self._name} has asked the model {self._max_turns} times, and it still calls tools.")
+
+    async def _run_all(self, driver: Driver, chat: Conversation, calls: list[ToolCall]) -> list[Outcome]:
+        """Every call gets to its end before any error is raised."""
+        if len(calls) == 1:
+            return [await self._run(driver, chat, calls[0])]
+        if driver is ASYNC:
+            return await asyncio.gather(*(self._run(driver, chat, call) for call in calls))
+        with ThreadPoolExecutor(min(len(calls), _MOST_THREADS)) as pool:
+            running = [
+                pool.submit(contextvars.copy_context().run, BLOCKING.run, self._run(driver, chat, call))
+                for call in calls
+            ]
+            return [each.result() for each in running]
+
+    async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
+        """Its value is the text for the model, and whether that tells of a failure."""
+        if (callee := self._callees.get(call.name)) is None:
+            return Outcome((f"There is no tool {call.name!r}.", True))
+        try:
+            function = callee.bound(call.arguments)
+        except ValueError as error:
+            return Outcome((str(error), True))
+        _chat.set(chat)
+        outcome = await driver.invoke(function)
+        if isinstance(outcome.error, callee.refusals):
+            return Outcome((f"It was not done. {type(outcome.error).__name__}: {outcome.error}", True))
+        return outcome if outcome.error else Outcome((callee.text_of(outcome.value), False))
+
+
+def _value(given: Any) -> Any:
+    """A function is called for each request, so it can read the run's bundle."""
+    return given() if callable(given) else given

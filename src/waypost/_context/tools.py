@@ -1,0 +1,74 @@
+"""Functions as a model's tools: their schemas, their arguments from JSON, and their results as text."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from waypost._context.providers import Tool
+from waypost._errors import Conflict, Denied, Rejected, Stale, UsageError
+from waypost._runtime.signatures import Signature
+from waypost._values import annotations, conversion, display, schemas
+from waypost._values.codec import Codec
+from waypost._values.encoding import Purpose, to_tree
+
+_REFUSALS = (Stale, Denied, Rejected, Conflict)
+
+
+class Callee:
+    def __init__(self, function: Callable[..., Any], codec: Codec, *, is_own: bool = False) -> None:
+        """`is_own` is for Waypost's tools, which are neither steps nor effects, and whose UsageError is the model's."""
+        definition = getattr(function, "_waypost", None)
+        if not is_own and (definition is None or getattr(definition, "streams", False)):
+            raise UsageError(f"A tool is a step, an effect or a workflow, and does not stream; got {function!r:.80}.")
+        self.function, self.name = function, definition.name if definition else function.__name__
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise UsageError(f"The name of a tool is 1 to 64 letters, digits, _ and -, not {self.name!r}.")
+        self._signature, self._codec = Signature(function, self.name), codec
+        hidden: frozenset[str] = getattr(definition, "unrecorded", frozenset())
+        if needed := hidden.intersection(self._signature.required):
+            raise UsageError(f"The tool {self.name} needs the unrecorded {min(needed)}, which no model can give.")
+        self._names = [name for name in self._signature.names if name not in hidden and name != self._signature.spread]
+        self.refusals = (*_REFUSALS, *getattr(definition, "rejections", ()), *[UsageError] * is_own)
+
+    @functools.cached_property
+    def _hints(self) -> dict[str, Any]:
+        hints = annotations.of_function(self.function)
+        return {name: hints.get(name, Any) for name in self._names}
+
+    @functools.cached_property
+    def described(self) -> Tool:
+        return Tool(
+            self.name, inspect.getdoc(self.function) or "", schemas.of_arguments(self._hints, self._signature.required)
+        )
+
+    def bound(self, arguments: str) -> Callable[[], Any]:
+        """Raises ValueError, with words for the model, if the arguments do not fit."""
+        given = conversion.read_json(arguments or "{}", "The text of the arguments")
+        if not isinstance(given, dict):
+            raise ValueError("The arguments must be a JSON object.")
+        if odd := (given.keys() - self._hints.keys()) or (set(self._signature.required) - given.keys()):
+            problem = "takes no" if min(odd) in given else "needs"
+            raise ValueError(
+                f"{self.name} {problem} {min(odd)!r}; its arguments are: {', '.join(self._hints) or 'none'}."
+            )
+        converted = {}
+        for name, value in given.items():
+            try:
+                converted[name] = conversion.convert(
+                    conversion.write_json(value), self._hints[name], self._codec.catalog
+                )
+                self._codec.store_arguments({name: converted[name]})
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"The argument {name} does not fit: {error}.") from None
+        args, kwargs = self._signature.unbind(converted)
+        return functools.partial(self.function, *args, **kwargs)
+
+    def text_of(self, result: Any) -> str:
+        if isinstance(result, str):
+            return result
+        return json.dumps(
+            display.plain(to_tree(result, self._codec.catalog, "result", Purpose.JSON)), ensure_ascii=False
+        )

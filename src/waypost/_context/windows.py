@@ -1,0 +1,137 @@
+"""Cuts a conversation to a budget, and never between a tool call and its result. No I/O."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from waypost._context.formats import Format, Message, Shape
+from waypost._errors import UsageError
+from waypost._journal import tokens
+
+BULKY_TOKENS = 200
+LEFT_OUT = {"role": "user", "content": "[Earlier messages are left out.]"}
+
+_SHOWN_CHARACTERS = 120
+
+
+@dataclass
+class Said:
+    position: int
+    message: Message
+    shape: Shape
+
+    @functools.cached_property
+    def size(self) -> int:
+        return tokens.in_value(self.message)
+
+
+@dataclass
+class Exchange:
+    """Messages that stay or go together: one from a person, or a turn of the model with its results."""
+
+    turn: list[Said]
+    results: list[Said] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        return self.turn[0].position
+
+
+def left_open(exchanges: Sequence[Exchange], shape: Shape) -> list[str]:
+    """The calls that are open after the results in `shape`. Raises UsageError for one that answers none."""
+    left = list(exchanges[-1].unanswered) if exchanges else []
+    for call_id in shape.results:
+        if call_id not in left:
+            raise UsageError(
+                f"The result for the tool call {call_id!r:.80} must come straight after that call, once; "
+                f"the calls that are open here are: {', '.join(left) or 'none'}."
+            )
+        left.remove(call_id)
+    return left
+
+
+def extend(exchanges: list[Exchange], said: Said, dialect: Format) -> None:
+    last, shape = exchanges[-1] if exchanges else None, said.shape
+    if last and shape.results:
+        last.unanswered = left_open(exchanges, shape)
+        last.results.append(said)
+    elif dialect.splits_turns and last and not last.results and _is_models(last.turn[0]) and _is_models(said):
+        last.turn.append(said)
+        last.unanswered += shape.calls
+    else:
+        exchanges.append(Exchange([said], [], list(shape.calls)))
+
+
+def _is_models(said: Said) -> bool:
+    return said.shape.side in ("model", "reasoning")
+
+
+def _reference(position: int, content: Any) -> Any:
+    if (size := tokens.in_value(content)) < BULKY_TOKENS:
+        return content
+    start = f" It begins: {content[:_SHOWN_CHARACTERS]}" if isinstance(content, str) else ""
+    return f"[A result of about {size} tokens is left out; fetch message {position} to read it.{start}]"
+
+
+def rendered(exchange: Exchange, dialect: Format, *, short: bool) -> list[Message]:
+    """As the provider takes it. `short` puts references in place of bulky results."""
+    turn = list(exchange.turn)
+    while turn and turn[-1].shape.side == "reasoning":  # what it led to never came
+        turn.pop()
+    spoken = [said.message for said in turn]
+    results = [
+        dialect.shortened(said.message, functools.partial(_reference, said.position)) if short else said.message
+        for said in exchange.results
+    ]
+    return spoken + dialect.arranged(results + [dialect.no_result(each, spoken) for each in exchange.unanswered])
+
+
+def size(exchange: Exchange, dialect: Format, *, short: bool) -> int:
+    if exchange.unanswered or (short and any(said.size >= BULKY_TOKENS for said in exchange.results)):
+        return tokens.in_value(rendered(exchange, dialect, short=short))
+    return sum(said.size for said in exchange.turn) + sum(said.size for said in exchange.results)
+
+
+def tail(exchanges: Sequence[Exchange], dialect: Format, room: int) -> list[bool]:
+    """For as many of the last exchanges as fit, whether each has to be short. Older results give way first."""
+    sizes: list[int] = []
+    for exchange in reversed(exchanges):
+        short = bool(sizes) or size(exchange, dialect, short=False) > room  # the latest is whole if it can be
+        if (needed := size(exchange, dialect, short=short)) > room:
+            break
+        sizes.append(needed)
+        room -= needed
+    shorts: list[bool] = []
+    for exchange, counted in zip(reversed(exchanges), sizes, strict=False):
+        extra = size(exchange, dialect, short=False) - counted
+        shorts.append(extra > room)
+        room -= 0 if shorts[-1] else extra
+    return shorts[::-1]
+
+
+def window(head: list[Message], exchanges: Sequence[Exchange], dialect: Format, budget: int | None) -> list[Message]:
+    """`head` is always there: the system messages, and any summary."""
+    shorts = [False] * len(exchanges)
+    pinned = tokens.in_value(head)
+    if budget is not None:
+        shorts = tail(exchanges, dialect, budget - pinned)
+        if len(shorts) < len(exchanges):
+            head = [*head, LEFT_OUT]
+            shorts = tail(exchanges, dialect, budget - tokens.in_value(head))
+        if not shorts and (exchanges or pinned > budget):
+            latest = size(exchanges[-1], dialect, short=True) if exchanges else 0
+            raise UsageError(
+                f"A budget of {budget} tokens is too small: the system messages, notes and summary take {pinned}, "
+                f"and the latest message {latest}."
+            )
+    kept = zip(exchanges[len(exchanges) - len(shorts) :], shorts, strict=True)
+    return [*head, *(message for exchange, short in kept for message in rendered(exchange, dialect, short=short))]
+
+
+def grouped(said: Iterable[Said], dialect: Format) -> list[Exchange]:
+    exchanges: list[Exchange] = []
+    for each in said:
+        extend(exchanges, each, dialect)
+    return exchanges

@@ -1,0 +1,31 @@
+"""An estimate of tokens that errs high. Replays depend on it, so it is part of the stored format."""
+
+from typing import Any
+
+BYTES_PER_TOKEN = 3
+
+_PER_PART = 2
+_PER_IMAGE = 1600
+
+
+def in_text(text: str) -> int:
+    return -(-len(text.encode("utf-8", "surrogatepass")) // BYTES_PER_TOKEN)
+
+
+def in_value(value: Any) -> int:
+    """Of a message or a part of one."""
+    if isinstance(value, str):
+        return _PER_IMAGE if value.startswith("data:image/") else in_text(value)
+    if isinstance(value, dict):
+        if value.get("type") == "base64" and str(value.get("media_type")).startswith("image/"):
+            return _PER_IMAGE
+        return sum(_PER_PART + in_value(part) for part in value.values())
+    return sum(map(in_value, value)) if isinstance(value, list) else 1
+
+
+def cut(text: str, most: int) -> str:
+    """The start of a text, marked if there was more."""
+    if in_text(text) <= most:
+        return text
+    kept = text.encode("utf-8", "surrogatepass")[: max(0, most - 1) * BYTES_PER_TOKEN]
+    return kept.decode("utf-8", "ignore") + "…" * (most > 0)

@@ -1,0 +1,123 @@
+"""Through the real SDKs, against a server that refuses what the providers would."""
+
+import contextlib
+import json
+
+import pytest
+
+import waypost
+
+from support.pairing import CHECKS
+from support.project import KILLED, finish
+from support.provider import Provider
+from support.world import note, notes
+
+AGENT = """
+    import $PACKAGE
+    client = $PACKAGE.$CLIENT(base_url="$URL", api_key="key", default_headers={"Connection": "close"})
+
+    @dataclass
+    class Card:
+        number: str
+
+    @app.step
+    async def get_order(order: str) -> dict:
+        '''Look an order up.'''
+        return {"disputed": bool(notes("disputes")), "terms": "long " * 400 * (order == "bulky")}
+
+    @app.effect(needs_approval=lambda cents: cents > 1000, rejected_on=[KeyError])
+    async def pay(order: str, cents: int, card: Card | None = None) -> str:
+        if card and card.number == "closed": raise KeyError("the card is closed")
+        return note("bank", f"{order} {cents}")
+
+    @pay.guard
+    async def _(order): await get_order.unchanged(order)
+
+    @app.step
+    async def crash(): die_once()
+
+    tools = [get_order, pay, crash, *waypost.notes.tools]
+    agent = app.tool_loop(client, model=lambda: "m", system="Be kind.", tools=tools, max_turns=30)
+
+    @app.step
+    async def streamed():
+        options = {"model": "m", "stream": True}
+        hello = [{"role": "user", "content": "hi"}]
+        async for event in await client.$CREATE:
+            yield event.model_dump()
+
+    @app.workflow
+    async def main(budget: int | None = None):
+        chat = waypost.Conversation("$FORMAT", budget=budget)
+        chat.append({"role": "user", "content": "Refund W1."})
+        return await agent(chat)
+
+    @app.workflow
+    async def listen(): return len([event async for event in streamed()])
+"""
+CREATE = {
+    "openai-chat": "chat.completions.create(messages=hello, **options)",
+    "openai-responses": "responses.create(input=hello, **options)",
+    "anthropic": "messages.create(messages=hello, max_tokens=9, **options)",
+}
+LOOK = ("get_order", {"order": "W1"})
+
+
+@pytest.fixture(params=CHECKS)
+def model(request, project, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    package, client = ("anthropic", "Anthropic") if request.param == "anthropic" else ("openai", "OpenAI")
+    with contextlib.closing(Provider()) as provider:
+        blanks = {"PACKAGE": package, "URL": provider.url, "FORMAT": request.param, "CREATE": CREATE[request.param]}
+        project.write(AGENT, CLIENT="Async" * (project.colour != "def") + client, **blanks)
+        yield provider
+    assert provider.faults == []
+
+
+def last_sent(model):
+    return json.dumps(model.requests[-1].get("messages") or model.requests[-1]["input"])
+
+
+def test_a_kill_among_parallel_calls_repeats_no_turn_and_no_payment(project, model):
+    pays = [("pay", {"order": "W1", "cents": 5})] * 2
+    model.script = [[LOOK], [*pays, LOOK], [("crash", {})], "Refunded."]
+    project.run(exits=KILLED)
+    assert (project.call(), notes("bank"), len(model.requests)) == ("Refunded.", ["W1 5"] * 2, 4)
+    assert project.explain()["spent"]["tokens"] == 40
+    request = json.dumps(model.requests[0])
+    assert "Look an order up." in request and "Be kind." in request and '"number"' in request and "$ref" not in request
+
+
+def test_what_was_refused_reaches_the_model_as_a_result(project, model):
+    def pay(**more):
+        return "pay", {"order": "W1", "cents": 5000} | more
+
+    mistakes = [pay(cents="many"), pay(colour="red"), ("steal", {}), pay(cents=5, card={"number": "closed"})]
+    model.script = [[LOOK], mistakes, [pay(), pay(cents=6000)], "I could not."]
+    first, second = project.waits()
+    note("disputes")
+    with project.client() as client:
+        client.approve("r", first)
+        client.deny("r", second, reason="too much")
+    assert (project.call(), notes("bank")) == ("I could not.", [])
+    for words in ("cents does not fit", "takes no 'colour'", "no tool 'steal'", "is closed", "Stale: ", "too much"):
+        assert words in last_sent(model)
+
+
+def test_an_overflow_is_compacted_and_the_notes_and_payments_stay(project, model):
+    model.most_characters = 4000
+    opening = [[("set_goal", {"goal": "Refund W1 only"}), LOOK], [("pay", {"order": "W1", "cents": 5})]]
+    model.script = [*opening, [("get_order", {"order": "bulky"})], *[[LOOK]] * 20, "Done."]
+    assert (project.call(), notes("bank")) == ("Done.", ["W1 5"])
+    assert model.overflows and model.summaries
+    assert "Goal:\\n- Refund W1 only" in last_sent(model) and "pay(order=" in last_sent(model)
+
+
+def test_a_stream_that_closes_early_is_not_taken_for_complete(project, model):
+    model.script = [1, 2]
+    listen = project.load().listen
+    with pytest.raises(waypost.RunFailed, match="closed before its last event"):
+        finish(listen.run("r"))
+    [call] = project.explain()["calls"]
+    assert (call["state"], len(call["partial"][0])) == ("failed", 1)
+    assert finish(project.load().listen.run("r")) == 2

@@ -1,0 +1,246 @@
+import pytest
+
+import waypost
+
+from support.project import KILLED, finish
+from support.world import note, notes, until_sync
+
+AGENT = """
+    class TooLong(Exception): status_code, body = 400, "prompt is too long"
+
+    @app.step
+    async def model(chat):
+        if len(str(window := note("windows", chat.window()))) > int(os.environ.get("LIMIT", 10**9)): raise TooLong
+        return {"role": "assistant", "content": f"reply {len(notes('windows'))} " + os.urandom(150).hex()}
+
+    @app.step
+    async def summarise(text): return f"summary {len(notes('summaries')) + 1}" if note("summaries", text) else ""
+
+    @app.effect
+    async def pay(order): return note("bank", order)
+
+    async def exchange(chat, text):
+        chat.append({"role": "user", "content": text})
+        chat.append(await chat.ask(model, summarise=summarise))
+
+    @app.workflow
+    async def main(text=""):
+        $BODY
+"""
+
+
+def write(project, *lines):
+    project.write(AGENT.replace("$BODY", "\n        ".join(lines)))
+
+
+def starts(messages):
+    return [message["content"][:7] for message in messages]
+
+
+def test_a_full_window_is_compacted_and_keeps_the_notes_the_ledger_and_the_originals(project):
+    write(
+        project,
+        'chat = waypost.Conversation("openai-chat", budget=900)',
+        'chat.append({"role": "system", "content": "Be kind."})',
+        'waypost.notes.set_goal("Refund W1"), waypost.notes.decide("Refund in full", because="it never came")',
+        'await pay("W1")',
+        "for n in range(20):",
+        '    await exchange(chat, f"ask {n}")',
+        "    if n == 12: die_once()",
+        "return chat.messages()",
+    )
+    project.run(exits=KILLED)
+    originals = project.run().json
+    assert (len(originals), len(notes("windows")), notes("bank")) == (41, 20, ["W1"])
+    system, summary, *rest = notes("windows")[-1]
+    assert (system, rest) == (originals[0], originals[-1 - len(rest) : -1])
+    for kept in ("Refund W1", "Refund in full Because: it never came", 'pay(order="W1")'):
+        assert kept in summary["content"]
+    assert summary["content"].endswith(f"summary {len(notes('summaries')) + 1}")
+    assert all(message["content"] in str([notes("summaries"), rest]) for message in originals[1:-1])
+
+
+def test_an_overflow_that_the_provider_reports_is_compacted_and_asked_again(project):
+    project.environment["LIMIT"] = "2000"
+    write(
+        project,
+        'chat = waypost.Conversation("anthropic")',
+        'for n in range(8): await exchange(chat, f"ask {n}")',
+        "die_once()",
+        "return len(chat.messages())",
+    )
+    project.run(exits=KILLED)
+    asked = len(notes("windows"))
+    assert (project.run().json, len(notes("windows")), asked > 8, bool(notes("summaries"))) == (16, asked, True, True)
+
+
+def test_a_budget_smaller_than_the_notes_is_refused(project):
+    write(
+        project,
+        'chat = waypost.Conversation("anthropic", budget=300)',
+        'waypost.notes.assume("x" * 1000)',
+        'for n in range(8): await exchange(chat, f"ask {n}")',
+    )
+    with pytest.raises(waypost.RunFailed, match="A budget of 300 tokens is smaller than the"):
+        project.call()
+
+
+CONTINUED = (
+    'chat = await waypost.Conversation.open("ann", "openai-chat", budget=700)',
+    'if chat.is_empty: chat.append({"role": "system", "content": "Be kind."})',
+    "await exchange(chat, text)",
+    'if text == "wait": await waypost.receive("go")',
+    'if text == "pay": await pay("W1")',
+)
+
+
+def test_a_conversation_goes_on_across_runs_and_can_be_erased(project):
+    write(project, *CONTINUED)
+    main = project.load().main
+    for n, text in enumerate(["pay", *["more"] * 9]):
+        finish(main.run(f"r{n}", text))
+    system, summary, *_ = notes("windows")[-1]
+    assert (system["content"], 'pay(order="W1")' in summary["content"]) == ("Be kind.", True)
+    assert starts(project.waypost("conversations", "show", "ann").json)[:5] == [
+        "Be kind",
+        "pay",
+        "reply 1",
+        "more",
+        "reply 2",
+    ]
+    assert [(c["id"], c["messages"]) for c in project.waypost("conversations", "list", "--json").json] == [("ann", 21)]
+    project.waypost("conversations", "forget", "ann")
+    finish(main.run("later", "again"))
+    assert starts(notes("windows")[-1]) == ["Be kind", "again"]
+
+
+def test_one_run_at_a_time_has_a_conversation(project):
+    write(project, *CONTINUED)
+    project.run(exits=3, text="wait")
+    with pytest.raises(waypost.RunFailed, match="Run r has the conversation 'ann' and is waiting"):
+        project.call("next", run="second")
+    assert "cancel it" in project.waypost("conversations", "forget", "ann", exits=2).err
+    project.waypost("check", "agent.py", "--strict")
+    project.waypost("send", "r", "go", "1")
+    project.run()
+    project.call("next", run="second")
+    assert starts(notes("windows")[-1]) == ["Be kind", "wait", "reply 1", "next"]
+
+
+def test_a_rewind_takes_back_the_tail(project):
+    write(project, *CONTINUED)
+    project.call("hi")
+    with project.client() as client:
+        client.rewind("r", "model")
+        assert starts(client.conversation("ann")) == ["Be kind", "hi"]
+        project.call("hi")
+        assert starts(client.conversation("ann")) == ["Be kind", "hi", "reply 2"]
+
+
+LOOP = (
+    "async def turn(state):",
+    "    chat, n = $CHAT, state[1]",
+    '    await exchange(chat, f"ask {n}")',
+    "    if n == 9: die_once()",
+    "    return (chat, n + 1) if n < 11 else waypost.Done(chat)",
+    'outer = waypost.Conversation("openai-chat", budget=700)',
+    "return (await waypost.loop(turn, (outer, 0))).messages()",
+)
+
+
+def test_a_conversation_lives_in_the_state_of_a_loop(project):
+    write(project, *(line.replace("$CHAT", "state[0]") for line in LOOP))
+    project.run(exits=KILLED)
+    assert starts(project.run().json)[::2] == [f"ask {n}" for n in range(12)]
+    assert len(notes("windows")) == 12
+
+
+def test_one_that_a_loop_changes_outside_its_state_is_refused(project):
+    write(project, *(line.replace("$CHAT", "outer") for line in LOOP))
+    with pytest.raises(waypost.RunFailed, match="Keep it in the loop's state"):
+        project.call()
+
+
+def test_a_message_that_repeats_a_result_is_not_stored_again(sync_project):
+    write(sync_project, 'chat = waypost.Conversation("anthropic")', 'for n in range(5): await exchange(chat, "hi")')
+    sync_project.call()
+    rows = sync_project.dump()
+    assert max(len(row["value"]) for row in rows if "head" in row) < 50
+    assert len({len(row["compared"]) for row in rows if row.get("name") == "model"}) <= 2
+
+
+BRIEFED = """
+    @app.step
+    async def look(order): raise LookupError("no such order")
+
+    @app.effect
+    async def pay(order):
+        if order == "lost": raise ConnectionError
+        return "receipt"
+
+    @pay.undo
+    async def _(): ...
+
+    @app.workflow
+    async def main():
+        waypost.notes.set_goal("Refund the orders")
+        waypost.notes.set_plan(["pay", "mail"]), waypost.notes.set_plan(["mail"])
+        waypost.notes.wonder("Which card?"), waypost.notes.wonder("Which address?"), waypost.notes.settle("Which card?")
+        for n in range(30): await pay(f"W{n}")
+        try:
+            async with waypost.saga(): await pay("wrong"), await look("W99")
+        except LookupError: pass
+        note("briefs", await waypost.brief())
+        await pay("lost")
+"""
+
+
+def test_a_brief_says_what_is_needed_to_carry_on_within_its_budget(project):
+    project.write(BRIEFED)
+    for _ in range(2):
+        project.blocks("in_doubt")
+    first, replayed = notes("briefs")
+    assert first == replayed and 'pay(order="W29") -> "receipt"' in first
+    brief = project.waypost("brief", "r").out
+    for part in (
+        "Goal:\n- Refund the orders\n\nPlan:\n- mail\n\nOpen questions:\n- Which address?\n\nDone;",
+        'Done, and undone since:\n- pay(order="wrong")',
+        'so do not repeat:\n- pay(order="lost")',
+        'look(order="W99"): LookupError: no such order',
+    ):
+        assert part in brief
+    short = project.waypost("brief", "r", "--budget", "150", "--json").json["brief"]
+    assert len(short) <= 450 and "pay (30 times)" in short and "Which address?" in short
+    assert "too small" in project.waypost("brief", "r", "--budget", "20", exits=2).err
+
+
+def test_a_rewind_takes_back_notes_too(project):
+    write(project, 'waypost.notes.assume((await summarise("x")))')
+    project.call()
+    with project.client() as client:
+        client.rewind("r", "summarise")
+        note("summaries")
+        project.call()
+        assert client.brief("r").endswith("Assumptions:\n- summary 4")
+
+
+def test_a_conversation_outlives_its_runs_journals_until_it_expires(sync_project):
+    write(sync_project, *CONTINUED)
+    sync_project.edit("budget=700", "ttl=0.001 if text == 'last' else None")
+    sync_project.call("hi")
+    with sync_project.client() as client:
+        before = client.conversation("ann")
+        client.prune(waypost.Retention(journal=0, ledger=0))
+        assert (client.list(), client.conversation("ann")) == ([], before)
+        sync_project.call("last", run="later")
+        assert notes("windows")[-1][:3] == before
+        until_sync(lambda: (client.prune(waypost.Retention()), not client.conversations())[1])
+
+
+def test_a_pruned_loop_keeps_its_conversation_and_its_notes(sync_project):
+    write(sync_project, *(line.replace("$CHAT", "state[0]") for line in LOOP))
+    sync_project.edit("if n == 9", "waypost.notes.assume(f'turn {n}')\n        if n == 9")
+    sync_project.run(exits=KILLED)
+    sync_project.waypost("prune", "--checkpoints", "1")
+    assert starts(sync_project.run().json)[1::2][:9] == [f"reply {n}" for n in range(1, 10)]
+    assert "- turn 0\n" in sync_project.waypost("brief", "r").out
