@@ -212,3 +212,30 @@ def test_a_correction_is_not_read_by_types_that_have_changed_since(project):
     assert (project.waits(), notes("bank")) == ([2], [])
     project.approve(2, args={"cents": 2.5})
     assert project.call() == [2.5, "ann"]
+
+
+def test_a_cancel_that_is_held_up_by_an_undo_leaves_no_request_for_approval_open(async_project):
+    async_project.write(
+        """
+        @app.effect
+        async def book(): ...
+
+        @book.undo
+        async def _(): raise waypost.Rejected("too late")
+
+        @app.effect(needs_approval=True)
+        async def pay(): ...
+
+        @app.step
+        async def cancel():
+            client = waypost.Client(app)
+            while not client.list(needs_person=True): await nap(0.01)
+            client.cancel("r")
+
+        @app.workflow
+        async def main():
+            async with waypost.saga(): await book(), await asyncio.gather(pay(), cancel())
+        """
+    )
+    async_project.blocks("undo_failed")
+    assert ("pay", "not_sent") in async_project.states()

@@ -114,3 +114,36 @@ def test_an_emit_starts_each_listener_exactly_once_and_stands_like_an_effect(pro
     project.waypost("worker", "agent.py", "--drain")
     assert sorted(notes("acts")) == ["bill A", "ship A"]
     assert [run["status"] for run in project.waypost("list", "--json").json] == ["completed"] * 3
+
+
+def test_a_child_may_return_on_replay_although_an_outer_saga_has_undone_its_effect(async_project):
+    async_project.write(
+        """
+        @app.effect
+        async def pay(): note("bank", 1)
+
+        @pay.undo
+        async def _(): note("bank", -1)
+
+        @app.workflow
+        async def child():
+            await pay()
+            await nap(0 if notes("died") else 60)
+
+        @app.step
+        async def fail(): await until("bank"), await nap(0.1), 1 / 0
+
+        @app.workflow
+        async def main():
+            try:
+                async with waypost.saga(), asyncio.TaskGroup() as group:
+                    paying = group.create_task(child())
+                    if notes("died"): await paying
+                    await fail()
+            except* ZeroDivisionError:
+                die_once()
+        """
+    )
+    async_project.run(exits=KILLED)
+    async_project.run()
+    assert notes("bank") == [1, -1]

@@ -250,7 +250,7 @@ def test_a_file_that_was_lost_is_written_again_after_a_rewind(sync_project, tmp_
 
 
 def test_a_setback_does_not_go_back_over_what_was_pruned(sync_project):
-    inner = "await waypost.loop(lambda n: n + 1 if n < 9 else waypost.Done(), 0); await ask()"
+    inner = "await waypost.loop(lambda n: n + 1 if n < 40 else waypost.Done(), 0); await ask()"
     sync_project.write(BANK + SETBACK, PASS=inner)
     sync_project.waits()
     sync_project.waypost("prune", "--checkpoints", "1")

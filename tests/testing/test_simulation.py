@@ -87,11 +87,3 @@ def test_a_deliberate_breakage_is_caught_and_names_its_seed(monkeypatch, breakag
             if re.match(rf"Seed {seed}: .*({symptom})", str(failure)):
                 return
     pytest.fail("no seed noticed")
-
-
-def test_a_child_may_return_on_replay_although_an_outer_saga_has_undone_its_effect():
-    assert simulate(12598)["undos"]
-
-
-def test_a_cancel_that_is_held_up_by_an_undo_leaves_no_request_for_approval_open():
-    assert simulate(12920)["cancelled"]

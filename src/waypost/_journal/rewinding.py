@@ -43,13 +43,9 @@ def to_checkpoint(calls: Sequence[Call], number: int, loop_scope: str, passes: i
     return plan(calls, number + 1, is_later, loop_scope)
 
 
-def has_gaps(inside: Sequence[Call], since: int) -> bool:
-    """Whether passes that began after this call have been pruned, and with them the messages that they took."""
-    saved = [
-        call for call in inside if call.kind is Kind.CHECKPOINT and call.state is State.DONE and call.after > since
-    ]
-    numbers = {call.number for call in inside}
-    return any(checkpoints.Checkpoint.of(call).parent not in numbers for call in saved)
+def has_gaps(inside: Sequence[Call], since: int, pruned_to: int) -> bool:
+    """Whether a loop that began after this call may have been pruned, and with it the messages that it took."""
+    return any(call.kind is Kind.CHECKPOINT and since < call.after < call.number <= pruned_to for call in inside)
 
 
 def setback(inside: Sequence[Call], healthy: int, loop_scope: str) -> Plan:

@@ -18,7 +18,7 @@ from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, holds_up_a_loop
 from waypost._runtime.execution import Stillness
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.signatures import is_async
-from waypost._store import calls, history, messages
+from waypost._store import calls, history, messages, runs
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
 from waypost._values.blobs import Tree
@@ -243,8 +243,9 @@ class _Loop:
             anew = event.action == "retry" or (event.action == "rewind" and event.by != history.AUTOMATIC)
             counts = event.loop == self._call.number and (event.first_call or 0) > self._chain.healthy
             setbacks = 0 if anew else setbacks + counts
-        inside = execution.read(lambda tx: calls.inside(tx, execution.run_id, self._call))
-        if rewinding.has_gaps(inside, self._chain.healthy):
+        run_id = execution.run_id
+        inside, run = execution.read(lambda tx: (calls.inside(tx, run_id, self._call), runs.get(tx, run_id)))
+        if rewinding.has_gaps(inside, self._chain.healthy, run.pruned_to if run else 0):
             why += "; it cannot go back, as a loop inside it has been pruned"
         elif setbacks < self._options.setbacks:
             await execution.land(driver)
