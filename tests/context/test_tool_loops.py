@@ -121,3 +121,15 @@ def test_a_stream_that_closes_early_is_not_taken_for_complete(project, model):
     [call] = project.explain()["calls"]
     assert (call["state"], len(call["partial"][0])) == ("failed", 1)
     assert finish(project.load().listen.run("r")) == 2
+
+
+def test_a_receipt_is_kept_when_another_call_of_its_turn_fails(project, model):
+    project.edit("die_once()", "raise RuntimeError")
+    project.edit('waypost.Conversation("', 'await waypost.Conversation.open("ann", "')
+    model.script = [[LOOK], [("crash", {}), ("pay", {"order": "W1", "cents": 5})]]
+    with pytest.raises(waypost.RunFailed):
+        project.call()
+    with project.client() as client:
+        assert "W1 5" in str(client.conversation("ann")[-1])
+        client.rewind("r", "pay")
+        assert "W1 5" not in str(client.conversation("ann"))

@@ -81,6 +81,13 @@ def test_a_bulky_old_result_gives_way_to_a_reference_that_can_be_fetched(format)
     assert (old in str(window), new in str(window), old in str(fetched)) == (False, True, True)
 
 
+def test_half_a_surrogate_pair_is_replaced():
+    assert (
+        with_chat("anthropic", [user("hi \ud83d 😀")], lambda chat: chat.window()[0]["content"][0]["text"])
+        == "hi \ufffd 😀"
+    )
+
+
 def test_system_messages_stay_and_a_budget_too_small_for_them_is_refused():
     messages = [{"role": "system", "content": "rules " * 50}, *(user(f"{n} " * 20) for n in range(50))]
     assert with_chat("openai-chat", messages, lambda chat: chat.window(200))[0] == messages[0]

@@ -244,3 +244,29 @@ def test_a_pruned_loop_keeps_its_conversation_and_its_notes(sync_project):
     sync_project.waypost("prune", "--checkpoints", "1")
     assert starts(sync_project.run().json)[1::2][:9] == [f"reply {n}" for n in range(1, 10)]
     assert "- turn 0\n" in sync_project.waypost("brief", "r").out
+
+
+FAILING = (*CONTINUED[:3], 'if text == "fail": await lookup(), await pay("W1")')
+LOOKUP = "\n@app.step\nasync def lookup(): return 1 / (not first_time('looked'))\n@app.effect"
+
+
+@pytest.mark.parametrize("meanwhile", ["continued", "erased"])
+def test_a_failed_run_does_not_act_on_a_conversation_that_has_moved_on(project, meanwhile):
+    write(project, *FAILING)
+    project.edit("\n@app.effect", LOOKUP)
+    with pytest.raises(waypost.RunFailed):
+        project.call("fail")
+    project.call("hi", run="next") if meanwhile == "continued" else project.waypost("conversations", "forget", "ann")
+    with pytest.raises(waypost.RunFailed, match="cannot go back to the conversation"):
+        project.call("fail")
+    assert notes("bank") == []
+
+
+def test_a_rewind_leaves_what_an_earlier_run_of_the_same_id_said(sync_project):
+    write(sync_project, *CONTINUED)
+    sync_project.call("first")
+    with sync_project.client() as client:
+        client.prune(waypost.Retention(journal=0, ledger=0))
+        sync_project.call("second")
+        client.rewind("r", 1)
+        assert starts(client.conversation("ann")) == ["Be kind", "first", "reply 1"]

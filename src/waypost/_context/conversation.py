@@ -279,12 +279,14 @@ def _text_of(message: Any) -> bytes:
         text = json.dumps(message, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"A message must be JSON, and this one is not: {error}.") from None
-    if len(encoded := text.encode("utf-8", "surrogatepass")) > blobs.MAX_BYTES:
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # no SDK can send half a pair
+    if len(encoded := text.encode()) > blobs.MAX_BYTES:
         raise Unstorable(f"A message is at most {blobs.MAX_BYTES // 2**20} MiB.")
     return encoded
 
 
 def _summary_message(text: str, pinned: str) -> Message:
+    pinned = pinned and f"As things stood when this summary was written:\n\n{pinned}"
     return {"role": "user", "content": f"{pinned}\n\nSummary of the earlier conversation:\n{text}".strip()}
 
 
@@ -339,10 +341,11 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
             raise Conflict(
                 f"Run {other.id} has the conversation {name!r} and is {other.status}; serial_by= makes runs take turns."
             )
-        conversations.take(tx, key, app, name, Header(dialect.name, run_id), ttl_seconds)
         mark = _Mark(key, dialect.name, None)
         if last := conversations.last(tx, key):
             mark.length, mark.head = last.position + 1, last.head
+        opened_at = header.opened_at if header and header.run == run_id else mark.length
+        conversations.take(tx, key, app, name, Header(dialect.name, run_id, opened_at), ttl_seconds)
         for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
             if entry.position == mark.system and entry.kind == MESSAGE:
                 mark.system = mark.start = mark.system + (dialect.shape(blobs.parse(entry.text)).side == "system")
@@ -351,4 +354,9 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
         return asdict(mark)
 
     fields: dict[str, Any] = await recorded(driver, branch, "conversation.open", {"id": name}, work)
+    # A run that is retried or rewound must not act on a conversation that has gone on without it.
+    header = branch.execution.read(lambda tx: conversations.header(tx, key))
+    if header is None or header.run != run_id:
+        since = f"run {header.run} has gone on with it" if header else "it has been erased"
+        raise Conflict(f"Run {run_id} cannot go back to the conversation {name!r}: {since}.")
     return fields | {"budget": budget}

@@ -4,7 +4,7 @@ import functools
 import threading
 from weakref import WeakKeyDictionary
 
-from waypost._errors import Conflict, Undecodable, UsageError
+from waypost._errors import Undecodable, UsageError
 from waypost._runtime.context import Branch
 from waypost._runtime.execution import Execution
 from waypost._store import conversations
@@ -34,7 +34,7 @@ class Log:
         """The entries that are in use, which may not be committed yet."""
         self._recorded: dict[int, str] | None = None
         """The heads of the entries that a replay is yet to append again."""
-        self._checked = False
+        self._has_added = False
         self._length = 0
 
     def read(self, execution: Execution, first: int, stop: int, *, keep: bool = True) -> list[Entry]:
@@ -59,21 +59,15 @@ class Log:
         if self._recorded is None:
             self._recorded = execution.read(lambda tx: conversations.heads(tx, key, entry.position))
         if self._recorded.pop(entry.position, None) != entry.head:
-            self._check_owner(execution)
             source, text = _source(execution, entry.text)
             value = conversations.packed(entry.text, text)
-            if not self._checked:  # what is there from here on belongs to another branch of the history
+            if not self._has_added:  # what is there from here on belongs to another branch of the history
                 execution.unsaved.append(lambda tx: conversations.cut(tx, key, entry.position))
             execution.unsaved.append(
                 lambda tx: conversations.add(tx, key, entry, execution.run_id, branch.after, source, value)
             )
-            self._recorded, self._checked = {}, True
+            self._recorded, self._has_added = {}, True
         self._held[entry.position], self._length = entry, entry.position + 1
-
-    def _check_owner(self, execution: Execution) -> None:
-        header = None if self._checked else execution.read(lambda tx: conversations.header(tx, self._key))
-        if header and header.run != execution.run_id:
-            raise Conflict(f"Run {header.run} has gone on with this conversation, so this run can add nothing to it.")
 
 
 def _source(execution: Execution, text: bytes) -> tuple[int | None, bytes | None]:

@@ -31,8 +31,9 @@ _chat: contextvars.ContextVar[Conversation] = contextvars.ContextVar("waypost.co
 
 def fetch_message(message: int, offset: int = 0) -> str:
     """Read a message whose content was left out. A long one comes in parts: ask again with the offset given."""
-    text = json.dumps(_chat.get().fetch(message), ensure_ascii=False)
-    end = max(offset, 0) + _FETCHED_CHARACTERS
+    chat = _chat.get()
+    text = json.dumps(chat.fetch(message), ensure_ascii=False)
+    end = max(offset, 0) + min(_FETCHED_CHARACTERS, chat._mark.budget or _FETCHED_CHARACTERS)  # a third of its room
     return text[max(offset, 0) : end] + (f" [It goes on at offset {end}.]" if end < len(text) else "")
 
 
@@ -120,27 +121,33 @@ class ToolLoop:
             if not (calls := provider.calls(said)):
                 return provider.text(said)
             outcomes = await self._run_all(driver, chat, calls)
-            results = [outcome.unwrap() for outcome in outcomes]
-            chat.append(
-                *(
-                    provider.result(call, text, failed=failed)
-                    for call, (text, failed) in zip(calls, results, strict=True)
-                )
-            )
+            for call, outcome in zip(calls, outcomes, strict=True):  # a receipt is kept whatever became of the others
+                if outcome.error is None:
+                    chat.append(provider.result(call, outcome.value[0], failed=outcome.value[1]))
+            for outcome in outcomes:
+                outcome.unwrap()
         raise OutOfTurns(f"{self._name} has asked the model {self._max_turns} times, and it still calls tools.")
 
     async def _run_all(self, driver: Driver, chat: Conversation, calls: list[ToolCall]) -> list[Outcome]:
         """Every call gets to its end before any error is raised."""
         if len(calls) == 1:
             return [await self._run(driver, chat, calls[0])]
+        branch = context.in_workflow(self._name)
+        reached = [branch.after]
+
+        async def run(call: ToolCall) -> Outcome:
+            outcome = await self._run(driver, chat, call)
+            reached.append(context.in_workflow(self._name).after)
+            return outcome
+
         if driver is ASYNC:
-            return await asyncio.gather(*(self._run(driver, chat, call) for call in calls))
-        with ThreadPoolExecutor(min(len(calls), _MOST_THREADS)) as pool:
-            running = [
-                pool.submit(contextvars.copy_context().run, BLOCKING.run, self._run(driver, chat, call))
-                for call in calls
-            ]
-            return [each.result() for each in running]
+            outcomes = await asyncio.gather(*map(run, calls))
+        else:
+            with ThreadPoolExecutor(min(len(calls), _MOST_THREADS)) as pool:
+                running = [pool.submit(contextvars.copy_context().run, BLOCKING.run, run(call)) for call in calls]
+                outcomes = [each.result() for each in running]
+        branch.passed(max(reached))  # so that a rewind of any of them takes the results back
+        return outcomes
 
     async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
         """Its value is the text for the model, and whether that tells of a failure."""

@@ -34,6 +34,8 @@ class Header(NamedTuple):
     format: str
     run: str
     """The last to have opened it."""
+    opened_at: int = 0
+    """The length at which that run found it. No rewind takes back what lies before."""
 
 
 def key_of(*names: object) -> str:
@@ -45,14 +47,16 @@ def head_after(head: str, text: bytes) -> str:
 
 
 def header(tx: Transaction, key: str) -> Header | None:
-    row = tx.execute(f"SELECT format, run FROM waypost_conversations WHERE id = ?{tx.for_update}", (key,)).fetchone()
+    row = tx.execute(
+        f"SELECT format, run, opened_at FROM waypost_conversations WHERE id = ?{tx.for_update}", (key,)
+    ).fetchone()
     return Header(*row) if row else None
 
 
 def take(tx: Transaction, key: str, app: str, name: str | None, new: Header, ttl_seconds: float | None) -> None:
     tx.execute(
-        "INSERT INTO waypost_conversations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
-        "DO UPDATE SET format = excluded.format, run = excluded.run, expires_at = excluded.expires_at",
+        "INSERT INTO waypost_conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
+        "DO UPDATE SET run = excluded.run, opened_at = excluded.opened_at, expires_at = excluded.expires_at",
         (key, escape(app), name and escape(name), *new, None if ttl_seconds is None else tx.now + ttl_seconds),
     )
 
@@ -69,11 +73,6 @@ def named(tx: Transaction) -> list[tuple[str, str, str, str, float | None, int]]
 def apps_with(tx: Transaction, name: str) -> list[str]:
     rows = tx.execute("SELECT app FROM waypost_conversations WHERE name = ? ORDER BY app", (escape(name),))
     return [unescape(app) for (app,) in rows]
-
-
-def of_run(tx: Transaction, run_id: str) -> list[str]:
-    """Those that it was the last to open."""
-    return [key for (key,) in tx.execute("SELECT id FROM waypost_conversations WHERE run = ? ORDER BY id", (run_id,))]
 
 
 def entries(tx: Transaction, key: str, first: int = 0, stop: int = 2**31 - 1) -> list[Entry]:
@@ -131,9 +130,10 @@ def cut(tx: Transaction, key: str, first: int) -> None:
 
 def take_back(tx: Transaction, run_id: str, numbers: Collection[int]) -> None:
     """Removes what followed these calls, unless a later run has built on it."""
-    for key in of_run(tx, run_id):
-        sql = "SELECT position, after FROM waypost_entries WHERE conversation = ? AND run = ? ORDER BY position"
-        if tail := [position for position, after in tx.execute(sql, (key, run_id)) if after in numbers]:
+    owned = tx.execute("SELECT id, opened_at FROM waypost_conversations WHERE run = ? ORDER BY id", (run_id,))
+    for key, opened_at in owned.fetchall():
+        sql = "SELECT position, after FROM waypost_entries WHERE conversation = ? AND position >= ? ORDER BY position"
+        if tail := [position for position, after in tx.execute(sql, (key, opened_at)) if after in numbers]:
             cut(tx, key, tail[0])
 
 
@@ -158,6 +158,7 @@ def leave_run(tx: Transaction, run_id: str) -> None:
     for (key,) in tx.execute(sql, (run_id,)).fetchall():
         drop(tx, key)
     detach(tx, run_id)
+    tx.execute("UPDATE waypost_conversations SET run = '' WHERE run = ?", (run_id,))  # its id may be used again
 
 
 def drop_expired(tx: Transaction, app: str | None, most: int) -> int:

@@ -118,6 +118,7 @@ _FIRST = (
         name TEXT,
         format TEXT NOT NULL,
         run TEXT NOT NULL,
+        opened_at INTEGER NOT NULL,
         expires_at DOUBLE PRECISION
     )""",
     "CREATE INDEX waypost_conversations_by_run ON waypost_conversations (run)",
