@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from waypost._context import formats, logs, windows
+from waypost._context import formats, logs, summaries, windows
 from waypost._context.formats import Message
 from waypost._context.windows import Exchange, Said
 from waypost._errors import Conflict, Unstorable, UsageError
-from waypost._journal import briefing, tokens
+from waypost._journal import tokens
 from waypost._journal.records import MAX_ID_CHARACTERS
 from waypost._journal.replay import Request
 from waypost._journal.states import ENDED, Kind
@@ -23,7 +23,7 @@ from waypost._runtime.execution import Execution
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.recording import recorded
 from waypost._runtime.step_definitions import StepDefinition
-from waypost._store import calls, conversations, runs
+from waypost._store import conversations, runs
 from waypost._store.conversations import MESSAGE, SUMMARY, Entry, Header
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
@@ -153,7 +153,7 @@ class Conversation:
 
     def _head(self) -> list[Message]:
         summary = self._summary()
-        return self._system() + ([_summary_message(summary["text"], summary["pinned"])] if summary else [])
+        return self._system() + ([summaries.message(summary["text"], summary["pinned"])] if summary else [])
 
     def window(self, budget: int | None = None) -> list[Any]:
         """The messages to send: within the budget, and valid for the provider. They are yours to change.
@@ -221,9 +221,9 @@ class Conversation:
             branch,
             "conversation.pinned",
             {"at": mark.head},
-            functools.partial(_pinned, branch.execution, mark.key),
+            functools.partial(summaries.pinned_by, branch.execution, mark.key),
         )
-        room = budget - tokens.in_value([*self._system(), _summary_message("", pinned)])
+        room = budget - tokens.in_value([*self._system(), summaries.message("", pinned)])
         if room <= 0:
             raise UsageError(
                 f"A budget of {budget} tokens is smaller than the {budget - room} that the system messages, the notes "
@@ -233,8 +233,10 @@ class Conversation:
         latest = sum(windows.size(exchange, dialect, short=True) for exchange in exchanges[-kept:])
         most_tokens = max(0, min(room // 4, room - latest))
         text = (self._summary() or {}).get("text", "")
-        for part in _transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
-            answer = (await driver.invoke(functools.partial(summarise, _request(text, part, most_tokens)))).unwrap()
+        for part in summaries.transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
+            answer = (
+                await driver.invoke(functools.partial(summarise, summaries.request(text, part, most_tokens)))
+            ).unwrap()
             if not isinstance(answer, str):
                 raise UsageError(f"summarise must return text, and returned a {type(answer).__name__}.")
             text = tokens.cut(answer, most_tokens)
@@ -283,41 +285,6 @@ def _text_of(message: Any) -> bytes:
     if len(encoded := text.encode()) > blobs.MAX_BYTES:
         raise Unstorable(f"A message is at most {blobs.MAX_BYTES // 2**20} MiB.")
     return encoded
-
-
-def _summary_message(text: str, pinned: str) -> Message:
-    pinned = pinned and f"As things stood when this summary was written:\n\n{pinned}"
-    return {"role": "user", "content": f"{pinned}\n\nSummary of the earlier conversation:\n{text}".strip()}
-
-
-def _transcripts(exchanges: list[Exchange], dialect: formats.Format, room: int) -> list[str]:
-    """In parts that a model with the same window can take."""
-    parts, size = [""], 0
-    for exchange in exchanges:
-        for message in windows.rendered(exchange, dialect, short=windows.size(exchange, dialect, short=False) > room):
-            line = tokens.cut(json.dumps(message, ensure_ascii=False), room) + "\n"
-            if size and size + tokens.in_text(line) > room:
-                parts.append("")
-                size = 0
-            parts[-1] += line
-            size += tokens.in_text(line)
-    return parts
-
-
-def _request(earlier: str, transcript: str, most_tokens: int) -> str:
-    """Recorded calls are known by this text, so it is part of the stored format."""
-    return (
-        f"Summarise this conversation in at most {max(1, most_tokens // 3)} words, for an assistant who must carry on "
-        "with it. Keep names, numbers, ids and whatever was asked for and is still open.\n\n"
-        + (f"Summary of what came before:\n{earlier}\n\n" if earlier else "")
-        + f"Messages:\n{transcript}"
-    )
-
-
-def _pinned(execution: Execution, key: str, tx: Transaction) -> str:
-    """The notes and the effects of every run that has had the conversation."""
-    run_ids = dict.fromkeys([*conversations.runs_in(tx, key), execution.run_id])
-    return briefing.pinned([call for run_id in run_ids for call in calls.notes_and_ledger(tx, run_id)])
 
 
 async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl: Duration | None) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+import os
+import secrets
+import signal
+import time
+
+import pytest
+
+from waypost._store import postgres as database
+from waypost._store import runs
+
+from support.on_postgres import AGENT, BOOKS, opened
+from support.project import ended
+from support.world import notes
+
+FREEZE = """
+    import signal
+    from waypost._store import runs
+
+    def freeze():
+        if first_time("frozen"):
+            signal.raise_signal(signal.SIGSTOP)
+"""
+
+
+AT_THE_FENCE = """
+    def hold(*args, real=runs.hold, **options):
+        interrupt = real(*args, **options)
+        freeze()
+        return interrupt
+
+    runs.hold = hold
+"""
+
+
+IN_MID_SEND = """
+    from waypost._store import postgres, wire
+
+    def send(self, pending, real=wire.Link._send):
+        def halting():
+            for each in pending:
+                yield each
+                if each.size_bytes > 50_000:
+                    freeze()
+
+        return real(self, halting())
+
+    wire.Link._send, postgres._IDLE_SECONDS = send, 1
+"""
+
+
+@pytest.fixture
+def quick_takeover(postgres, use, monkeypatch):
+    use(postgres.url())
+    monkeypatch.setenv("WAYPOST_LEASE", "0.5")
+
+
+def frozen_owner(project):
+    owner = project.begin()
+    assert os.WIFSTOPPED(os.waitpid(owner.pid, os.WUNTRACED)[1])
+    return owner
+
+
+@pytest.mark.parametrize("program", [AGENT, BOOKS], ids=["effect", "transaction"])
+def test_an_owner_frozen_with_its_run_locked_is_soon_taken_over(sync_project, quick_takeover, schema, account, program):
+    sync_project.write(program + FREEZE + AT_THE_FENCE, SCHEMA=schema, THEN="")
+    owner, began = frozen_owner(sync_project), time.monotonic()
+    result = sync_project.run().json
+    assert time.monotonic() - began < 15
+    owner.send_signal(signal.SIGCONT)
+    assert ended(owner).json == result
+    assert len(notes("bank")) + account() == 1
+
+
+def test_an_owner_frozen_half_way_through_a_large_commit_is_taken_over(sync_project, quick_takeover, front, use):
+    use(front.url())
+    sync_project.write(AGENT.replace('"the bill"', repr(secrets.token_hex(100_000))) + FREEZE + IN_MID_SEND)
+    owner = frozen_owner(sync_project)
+    sync_project.run()
+    owner.send_signal(signal.SIGCONT)
+    assert (ended(owner).json, notes("bank")) == ("the receipt", ["r"])
+
+
+def test_an_owner_frozen_in_its_function_delays_the_next_and_does_not_fail_it(
+    sync_project, quick_takeover, schema, account
+):
+    hurry = "    from waypost._store import postgres; postgres._LENT_SECONDS, postgres._LOCK_SECONDS = 2, 0.1"
+    sync_project.write(BOOKS + FREEZE + hurry, SCHEMA=schema, THEN="freeze()")
+    owner = frozen_owner(sync_project)
+    assert sync_project.run().json == "the entry"
+    owner.send_signal(signal.SIGCONT)
+    assert (ended(owner).json, account()) == ("the entry", 1)
+
+
+def test_an_outage_does_not_lengthen_the_time_that_a_frozen_owner_may_hold_a_lock(relay):
+    def work(tx):
+        limits.append(tx.execute("SELECT current_setting('idle_in_transaction_session_timeout')").fetchone()[0])
+        if len(limits) < 3:
+            relay.cut()
+
+    limits = []
+    with opened() as store:
+        store.write(work)
+    assert limits == ["5s"] * 3
+
+
+def test_work_that_is_slow_rather_than_frozen_gets_longer(postgres, use, monkeypatch):
+    use(postgres.url())
+    monkeypatch.setattr(database, "_IDLE_SECONDS", 0.05)
+    with opened() as store:
+        assert store.write(lambda tx: (runs.get(tx, "r"), time.sleep(0.1), "done"))[2] == "done"
+
+
+def test_the_server_is_told_to_give_up_on_a_machine_that_has_vanished(postgres, use):
+    use(postgres.url())
+    sql = "SELECT current_setting('tcp_keepalives_idle'), current_setting('tcp_user_timeout')"
+    with opened() as store:
+        assert store.write(lambda tx: tx.execute(sql).fetchone()) == ("10", "20000")
