@@ -88,11 +88,11 @@ class Presence:
 def _exists(pid: str) -> bool:
     try:
         os.kill(int(pid), 0)
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] != [b"Z"]  # dead, and not reaped
     except ProcessLookupError:
         return False
     except (OSError, ValueError):
-        pass
-    return True
+        return True
 
 
 def _is_free(file: Path) -> bool:

@@ -115,3 +115,12 @@ def test_the_server_is_told_to_give_up_on_a_machine_that_has_vanished(postgres, 
     sql = "SELECT current_setting('tcp_keepalives_idle'), current_setting('tcp_user_timeout')"
     with opened() as store:
         assert store.write(lambda tx: tx.execute(sql).fetchone()) == ("10", "20000")
+
+
+def test_an_owner_that_is_dead_but_not_reaped_is_known_dead_after_its_file_was_swept(sync_project, postgres, use):
+    use(postgres.url())
+    sync_project.environment["WAYPOST_LEASE"] = "3600"
+    sync_project.write("@app.workflow\ndef main(): die_once()")
+    os.waitid(os.P_PID, sync_project.begin().pid, os.WEXITED | os.WNOWAIT)
+    sync_project.run("sweeper")
+    assert sync_project.explain()["verdict"] == "safe_to_resume"
