@@ -99,8 +99,11 @@ def test_it_is_retried_or_falls_back_only_before_its_first_chunk(project, option
 
 
 def test_a_cancelled_stream_is_marked_and_a_replay_is_cancelled_too(async_project):
-    write(async_project, each="if n == 1: await nap(5)", then="note('ends', heard); await waypost.receive('on')")
-    async_project.edit("try:\n        async for", "try:\n      async with asyncio.timeout(0.2):\n        async for")
+    soon = "limit.reschedule(asyncio.get_running_loop().time() + 0.2)"
+    write(async_project, "", "if n == 1: await nap(60)", soon, "note('ends', heard); await waypost.receive('on')")
+    async_project.edit(
+        "try:\n        async for", "try:\n      async with asyncio.timeout(None) as limit:\n        async for"
+    )
     async_project.waits()
     async_project.waits()
     assert (notes("ends"), notes("closed")) == ([["1.0", "TimeoutError"]] * 2, [True])

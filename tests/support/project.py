@@ -28,7 +28,7 @@ import asyncio, os, sys, time
 from dataclasses import dataclass
 import waypost
 from support.world import *
-app = waypost.App("test", patience=1)
+app, note = waypost.App("test", patience=1), note_here()
 """
 _TWINS = (
     r"\b(together|until|nap|waypost\.(?:sleep|receive|first|emit|loop|brief)|Conversation\.open|chat\.(?:fit|ask))\("

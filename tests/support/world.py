@@ -17,6 +17,12 @@ def note(book, entry=True):
     return entry
 
 
+def note_here():
+    """`note`, tied to this directory: a thread that outlives its timeout must not write into the next test's books."""
+    directory = os.getcwd()
+    return lambda book, entry=True: note(os.path.join(directory, book), entry)
+
+
 def notes(book):
     path = Path(f"{book}.book")
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
