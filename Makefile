@@ -8,7 +8,7 @@ SERVERS := .venv/servers
 installed = (for place in $(SERVERS)/bin /usr/lib/postgresql/*/bin /usr/sbin; do PATH="$$place:$$PATH"; done; \
 	command -v $(1) > /dev/null)
 
-.PHONY: demo test test-postgres lint bench pins servers pgbouncer
+.PHONY: demo test test-postgres lint bench pins servers pgbouncer pgvector
 
 demo: $(VENV)/product
 	@$(BIN)/waypost demo
@@ -18,7 +18,7 @@ test: $(VENV)/tools servers
 
 # The engine's behaviour tests again, on the other store.
 test-postgres: $(VENV)/tools servers
-	$(BIN)/pytest -n 3 --postgres tests/runtime tests/steering tests/values/test_in_runs.py
+	$(BIN)/pytest -n 3 --postgres tests/runtime tests/steering tests/values/test_in_runs.py tests/memory/test_in_runs.py
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .
@@ -26,10 +26,11 @@ lint: $(VENV)/tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/product servers
+bench: $(VENV)/product servers pgvector
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/resuming.py
 	$(BIN)/python benchmarks/talking.py
+	$(BIN)/python benchmarks/remembering.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/fleet.py
 
@@ -40,6 +41,11 @@ servers:
 
 $(SERVERS)/bin/postgres:
 	micromamba create --quiet --yes --prefix "$(abspath $(SERVERS))" --override-channels --channel conda-forge postgresql
+
+pgvector: .venv/pgvector/bin/postgres
+
+.venv/pgvector/bin/postgres:
+	micromamba create --quiet --yes --prefix "$(abspath .venv/pgvector)" --override-channels --channel conda-forge postgresql pgvector
 
 # Needs root, for two libraries. Debian's package is only unpacked, because installing it starts a service.
 pgbouncer: servers

@@ -47,11 +47,14 @@ from waypost._runtime.tries import Try, current_try, spend
 from waypost._runtime.waits import receive, receive_sync, sleep, sleep_sync
 from waypost._values.secrets import Secret
 
-# What only an operator or a worker needs is loaded on first use.
+# What not every program needs is loaded on first use.
 if _typing.TYPE_CHECKING:
     from waypost._client import Client, Explanation
+    from waypost._memory.facts import Fact
+    from waypost._memory.memory import Memory
     from waypost._runtime.rehearsal import Finding
     from waypost._steering.doctoring import Symptom
+    from waypost._steering.forgetting import Forgotten
     from waypost._steering.listing import RunSummary
     from waypost._steering.pruning import Pruned
     from waypost._steering.rewinds import History, Rewind
@@ -61,6 +64,9 @@ else:
     _LATER = {
         "Client": "waypost._client",
         "Explanation": "waypost._client",
+        "Fact": "waypost._memory.facts",
+        "Memory": "waypost._memory.memory",
+        "Forgotten": "waypost._steering.forgetting",
         "Finding": "waypost._runtime.rehearsal",
         "Symptom": "waypost._steering.doctoring",
         "RunSummary": "waypost._steering.listing",
@@ -94,11 +100,14 @@ __all__ = [
     "Effect",
     "ErrorClass",
     "Explanation",
+    "Fact",
     "Finding",
+    "Forgotten",
     "Happened",
     "History",
     "Interrupted",
     "InvalidOutput",
+    "Memory",
     "OutOfTurns",
     "Pruned",
     "Rejected",

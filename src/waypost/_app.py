@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
 
 from waypost import _handles
 from waypost._context.conversation import Conversation
@@ -29,6 +29,10 @@ from waypost._runtime.step_definitions import StepDefinition
 from waypost._store import urls
 from waypost._values.catalog import Custom, is_model, is_named_tuple
 from waypost._values.migration import Migration
+
+if TYPE_CHECKING:
+    from waypost._memory.embedding import Embed
+    from waypost._memory.memory import Memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -181,6 +185,16 @@ class App:
             self.step, self._home.codec, client, tools, name=name, system=system, max_turns=max_turns, request=request
         )
         return loop.handle()
+
+    def memory(self, name: str, *, ttl: Duration | None = None, embed: "Embed | None" = None) -> "Memory":
+        """The app's long-term memory of this name. A value expires `ttl` after it was written.
+
+        It is searched by words and, with `embed`, also by meaning. That is a function from a list of texts to their
+        vectors (or from one text to its vector), `"local"` for a small model, or the Path of a folder with an ONNX one.
+        """
+        from waypost._memory.memory import Memory  # slow to import
+
+        return Memory(self._home, name, ttl, embed)
 
     def register(
         self,

@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Self, TypeAlias
 
 from waypost import _deploying
@@ -12,6 +12,8 @@ from waypost._journal import briefing, documents, report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import MAX_ID_CHARACTERS, Decision, Event, check_id, check_topic
 from waypost._journal.states import Status
+from waypost._memory import keeping
+from waypost._memory.facts import Fact
 from waypost._policy.retention import Retention
 from waypost._policy.retries import whole_number
 from waypost._runtime.environment import Environment
@@ -28,6 +30,7 @@ from waypost._steering import (
     rewinds,
     staffing,
 )
+from waypost._steering.forgetting import Forgotten
 from waypost._steering.listing import RunSummary
 from waypost._steering.pruning import Pruned
 from waypost._steering.rewinds import History, Rewind
@@ -41,6 +44,7 @@ from waypost._values.secrets import mask_urls
 _NOT_GIVEN: Any = object()
 _MAX_REASON_CHARACTERS = 10_000
 _Documents: TypeAlias = list[dict[str, Any]]
+_Facts: TypeAlias = list[Fact]
 _Ids: TypeAlias = list[str]
 _Findings: TypeAlias = list[Finding]
 _Symptoms: TypeAlias = list[doctoring.Symptom]
@@ -124,6 +128,39 @@ class Client:
     def forget_conversation(self, id: str, *, app: str | None = None) -> None:
         """Erases a conversation. Refused while an unfinished run has it."""
         self._store.write(lambda tx: conversing.forget(tx, id, app))
+
+    def memories(self, name: str | None = None, scope: Sequence[str] = (), *, app: str | None = None) -> _Documents:
+        """The scopes that hold memories, or those inside `scope`: each has `app`, `memory`, `scope` and `count`."""
+        return self._store.read(lambda tx: keeping.listed(tx, name, scope, app))
+
+    def search_memory(
+        self,
+        name: str,
+        scope: Sequence[str],
+        query: str | None = None,
+        *,
+        where: Mapping[str, Any] | None = None,
+        limit: int = 10,
+        app: str | None = None,
+    ) -> _Facts:
+        """`Memory.search` by words alone, with values as plain JSON. `app` is needed only if several have this name."""
+        return keeping.search(self._store, name, scope, app, query, where, limit)
+
+    def export_memory(self, name: str, scope: Sequence[str] = (), *, app: str | None = None) -> Iterator[Fact]:
+        """Every version in this scope and those inside it, with values as plain JSON."""
+        return keeping.export(self._store, name, scope, app)
+
+    def forget_memory(
+        self,
+        name: str,
+        scope: Sequence[str],
+        key: str | None = None,
+        *,
+        erase_runs: bool = False,
+        app: str | None = None,
+    ) -> Forgotten:
+        """As `Memory.forget`."""
+        return keeping.forget(self._store, name, scope, app, key, erase_runs)
 
     def history(self, run_id: str) -> History:
         check_id(run_id, child=True)

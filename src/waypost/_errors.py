@@ -33,7 +33,7 @@ class Rejected(WaypostError):
 
 
 class Conflict(WaypostError):
-    """An effect with this `once_per` key already stands, with other arguments."""
+    """Another has come first: to a `once_per` key with other arguments, to a conversation, or to a memory's version."""
 
 
 class Denied(WaypostError):

@@ -54,6 +54,7 @@ class Home:
         self.codec.catalog.register(Conversation, Custom(Conversation._save, Conversation._restore))
         self.environment = Environment()
         self.definitions: dict[tuple[str, str, str], Definition] = {}
+        self.chores: dict[str, Callable[[], object]] = {}
         self._lease_seconds = lease_seconds
         self._engine: Engine | None = None
         self._lock = threading.Lock()

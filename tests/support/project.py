@@ -31,7 +31,8 @@ from support.world import *
 app, note = waypost.App("test", patience=1), note_here()
 """
 _TWINS = (
-    r"\b(together|until|nap|waypost\.(?:sleep|receive|first|emit|loop|brief)|Conversation\.open|chat\.(?:fit|ask))\("
+    r"\b(together|until|nap|waypost\.(?:sleep|receive|first|emit|loop|brief)|Conversation\.open|chat\.(?:fit|ask)"
+    r"|facts\.(?:put|get|latest|search|history|forget))\("
 )
 
 

@@ -18,6 +18,8 @@ from urllib.parse import quote
 import psycopg
 
 INSTALLED = Path(__file__).resolve().parents[2] / ".venv/servers"
+_APART = {"pgvector": "postgres"}
+"""What `make NAME` installs in a prefix of its own, and its program."""
 
 _HOW_TO_GET = {
     "postgres": "Install Debian's postgresql package, or install micromamba and run `make servers`.",
@@ -49,6 +51,10 @@ def need(*programs):
 
 def find(program):
     """The path of a program, at which the servers' user can run it."""
+    if program in _APART:
+        if not (prefix := INSTALLED.with_name(program)).joinpath("bin", _APART[program]).exists():
+            raise Missing(f"{program} is not installed. Install micromamba and run `make {program}`.")
+        return _within_reach(prefix) / "bin" / _APART[program]
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
     places = [INSTALLED / "bin", *debian, "/usr/sbin", *os.get_exec_path()]
     if not (found := shutil.which(program, path=os.pathsep.join(map(str, places)))):
@@ -223,9 +229,9 @@ class Postgres(_Server):
 
     _STOP, _ABORT = signal.SIGINT, signal.SIGQUIT
 
-    def __init__(self, fsync=False, settings=None, directory=None):
+    def __init__(self, fsync=False, settings=None, directory=None, build="postgres"):
         super().__init__(secrets.token_hex(12), directory)
-        self._programs = find("postgres").parent
+        self._programs = find(build).parent
         self._primary = None
         self._settings = {
             "listen_addresses": "127.0.0.1",

@@ -1,20 +1,23 @@
 """Where the running code is: in a workflow, inside a call, or outside any run."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from waypost._errors import UsageError
 from waypost._journal.records import Call, child_id
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind
-from waypost._runtime.definitions import Definition
+from waypost._runtime.definitions import Definition, Home
 from waypost._runtime.drivers import current_task
 from waypost._runtime.engine import Lease
 from waypost._runtime.execution import Execution, Gauge
 from waypost._runtime.outcomes import Sealed
+from waypost._store.transaction import Transaction, Work
+
+T = TypeVar("T")
 
 _MOST_LANES = 32
 
@@ -117,6 +120,22 @@ class Branch(NamedTuple):
             raise UsageError(f"{what} was called inside waypost.first, which races only steps and waits.")
 
 
+class Loan:
+    """The transaction whose connection an `@app.transaction` has, for Waypost's own work on that function's behalf."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self.tx: Transaction | None = tx
+        self.numbered: list[Callable[[Transaction, int], None]] = []
+        """What to do once the call has its number."""
+
+    def do(self, work: Work[T]) -> T:
+        if self.tx is None:
+            raise UsageError("The transaction that this was called from has ended; await it within the function.")
+        result = work(self.tx)
+        self.tx.execute("SELECT 1").fetchone()  # so that nothing is sent late, past a savepoint of the function's
+        return result
+
+
 class Inside(NamedTuple):
     """The body of a step, an effect or a hook."""
 
@@ -128,6 +147,7 @@ class Inside(NamedTuple):
     effect: Call | None = None
     may_run_workflows: bool = False
     tries: object = None
+    loan: Loan | None = None
 
 
 place: ContextVar[Branch | Inside | None] = ContextVar("waypost", default=None)
@@ -156,6 +176,13 @@ def in_workflow(what: str) -> Branch:
         where = f"from {here.what}" if here else "outside any run"
         raise UsageError(f"{what} was called {where}, and works only in a workflow's own code.")
     return here
+
+
+def shares_store(execution: Execution, home: Home) -> bool:
+    if home is execution.workflow.home or execution.environment.rehearsing:
+        return True
+    address = home.engine().store.address
+    return address == execution.engine.store.address and bool(address.path or address.server)
 
 
 def outside_any_run(definition: Definition) -> UsageError:

@@ -36,6 +36,8 @@ class Home(Protocol):
     classify: Callable[[Exception], ErrorClass | str | None] | None
     definitions: "dict[tuple[str, str, str], Definition]"
     """By kind, name and version, with the latest last."""
+    chores: dict[str, Callable[[], object]]
+    """What a worker does for the app every minute, by name."""
 
     def engine(self) -> Engine: ...
 

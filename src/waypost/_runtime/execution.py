@@ -214,6 +214,9 @@ class Execution:
         except (runs.Superseded, StoreError) as trouble:
             self.stop(trouble)
             raise Sealed from None
+        except Exception:  # the work's own, which has rolled these back with it
+            self.unsaved.extendleft(reversed(earlier))
+            raise
 
     async def append(self, driver: Driver, call: Call, subject: str) -> None:
         """Commits the record of a step, by the shortest way if there is nothing else to write."""

@@ -160,6 +160,8 @@ class StepCall:
                 execution.lease.dropped.add(earlier.number)
             calls.insert(tx, execution.run_id, call)
             tries.save(tx)
+            for finish in tries.numbered:
+                finish(tx, call.number)
             if keep_value:
                 keep_value(tx)
 

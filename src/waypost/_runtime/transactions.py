@@ -64,13 +64,20 @@ class Transacting:
     def _with_function(self, tx: Transaction) -> Call:
         """The fence comes after the function, or the run's lease could not be renewed while that runs."""
         stored: list[bytes | None] = []
-        if error := tx.lend(
-            lambda connection: stored.append(self._call(connection)), is_async=self._definition.is_async
-        ):
+        loan = context.Loan(tx)
+        try:
+            error = tx.lend(
+                lambda connection: stored.append(self._call(connection, loan)), is_async=self._definition.is_async
+            )
+        finally:
+            loan.tx = None
+        if error:
             raise _RolledBack(error)
         call = self._fenced_intent(tx)
         if call is None or call.state is not State.SENDING:
             raise _RolledBack(None)
+        for finish in loan.numbered:
+            finish(tx, call.number)
         return self._conclude(tx, call, State.DONE, stored[0])
 
     def _without_function(self, tx: Transaction) -> Call | None:
@@ -92,12 +99,12 @@ class Transacting:
         calls.update(tx, self._execution.run_id, call)
         return call
 
-    def _call(self, connection: Any) -> bytes | None:
+    def _call(self, connection: Any, loan: context.Loan) -> bytes | None:
         """Returns the stored result, since one that cannot be stored has to roll the writes back."""
         definition = self._definition
 
         def call() -> Any:
-            context.place.set(self._inside)
+            context.place.set(self._inside._replace(loan=loan))
             lent.set(connection)
             result = definition.body(self._arguments())
             if definition.is_async:  # on a loop of its own: the caller's may be waiting for the store

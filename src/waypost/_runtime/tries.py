@@ -1,6 +1,7 @@
 """The tries of one call of a step. Each failure is committed, so counts and due times survive a crash."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 
@@ -37,6 +38,8 @@ class Tries:
     tokens: int = 0
     """Reported by the present try, like `cost`."""
     cost: Decimal = Decimal(0)
+    numbered: list[Callable[[Transaction, int], None]] = field(default_factory=list)
+    """What to do with the number of each try, as it is recorded."""
     _probe: bool = False
     _reached_service: bool = True
     _error_class: ErrorClass | None = None
@@ -91,7 +94,7 @@ class Tries:
         call.args = blobs.pack({"failures": [*map(asdict, self.failures)]}) if self.failures else None
 
     def has_news(self) -> bool:
-        return bool(self.step.breaker or self.tokens or self.cost)
+        return bool(self.step.breaker or self.tokens or self.cost or self.numbered)
 
     def save(self, tx: Transaction) -> None:
         """What the try has done to the breaker and the budget, in the commit of its outcome."""

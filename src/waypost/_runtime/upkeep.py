@@ -12,6 +12,7 @@ from waypost._store import queues
 from waypost._store.transaction import Transaction
 
 _PRUNE_SECONDS = 3600
+_CHORE_SECONDS = 60
 _PARTING_SECONDS = 2
 
 _log = logging.getLogger("waypost")
@@ -37,6 +38,7 @@ class Upkeep:
         """Threads, so that a tool which blocks the event loop does not make the worker look dead."""
         chores = [lambda: self._announce(stop), lambda: self._engine.store.database.watch(wake, stop)]
         chores += [lambda: self._prune(stop)] * (pruning and self._home.retention is not None)
+        chores += [lambda: self._tend(stop)] * bool(self._home.chores)
         self._threads = [threading.Thread(target=chore, name="waypost-upkeep", daemon=True) for chore in chores]
         for thread in self._threads:
             thread.start()
@@ -57,6 +59,15 @@ class Upkeep:
             stop.wait(lease_seconds / 3)
         with contextlib.suppress(StoreError):
             store.write(lambda tx: queues.withdraw(tx, self._id), alone=False)
+
+    def _tend(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            for name, chore in list(self._home.chores.items()):
+                try:
+                    chore()
+                except WaypostError as error:
+                    _log.warning("The upkeep of %s has to wait: %s", name, error)
+            stop.wait(_CHORE_SECONDS * (0.5 + self._engine.environment.random()))
 
     def _prune(self, stop: threading.Event) -> None:
         while (retention := self._home.retention) and not stop.is_set():

@@ -8,7 +8,7 @@ from waypost._journal.states import Interrupt, Kind, Status
 from waypost._runtime import undoing
 from waypost._runtime.drivers import Driver
 from waypost._runtime.execution import Execution
-from waypost._store import calls, runs
+from waypost._store import calls, memories, runs
 from waypost._store.transaction import Transaction
 
 
@@ -49,3 +49,4 @@ def _set_undone_aside(tx: Transaction, run_id: str) -> None:
             if not call.stands:
                 its = [undo.number for undo in undos if undo.ledger.undoes == call.number]
                 calls.set_aside(tx, run_id, [call.number, *its], branch)
+                memories.retract(tx, run_id, [call.number, *its])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from waypost._journal.pruning import behind_checkpoints
 from waypost._journal.states import ENDED
 from waypost._policy.retention import Retention
-from waypost._store import bulk, calls, conversations, history, pruning, runs
+from waypost._store import bulk, calls, conversations, erasures, history, memories, pruning, runs
 from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 
@@ -53,6 +53,12 @@ def prune(
     return _Prune(store, app, Pruned(dry_run), stop).run(retention)
 
 
+def finish_erasures(store: Store) -> None:
+    """Takes what has been forgotten out of the store's files. After a crash, the next forget or prune does."""
+    if store.read(erasures.owed):
+        _Prune(store, None, Pruned(), bool).finish()
+
+
 @dataclass
 class _Prune:
     store: Store
@@ -73,8 +79,9 @@ class _Prune:
         if not self.done.dry_run:
             if gone:
                 self.store.database.write_apart(pruning.drop_unused_bundles)
-            self._conversations()
-            self._blobs()
+            self._expired(lambda tx: conversations.drop_expired(tx, self.app, 10))
+            self._expired(lambda tx: memories.drop_expired(tx, _RUNS_AT_ONCE))
+            self.finish()
             self.store.write(pruning.drop_traces, alone=False)
         return self.done
 
@@ -116,11 +123,16 @@ class _Prune:
         batches = self._batches(numbers, _CALLS_AT_ONCE)
         return sum(self.store.write(functools.partial(drop, batch), alone=False) for batch in batches)
 
-    def _conversations(self) -> None:
-        while not self.stop() and self.store.write(
-            lambda tx: conversations.drop_expired(tx, self.app, 10), alone=False
-        ):
+    def _expired(self, drop_some: Callable[[Transaction], int]) -> None:
+        while not self.stop() and self.store.write(drop_some, alone=False):
             pass
+
+    def finish(self) -> None:
+        owed = self.store.read(erasures.owed)
+        self._blobs()
+        if owed and not self.stop():
+            self.store.database.scrub()
+            self.store.write(lambda tx: erasures.mark_scrubbed(tx, owed), alone=False)
 
     def _blobs(self) -> None:
         write = functools.partial(self.store.write, alone=False)

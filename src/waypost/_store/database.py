@@ -40,6 +40,9 @@ class Database(Protocol):
     def watch(self, wake: Callable[[], None], stop: Event) -> None:
         """Calls `wake` when a run may have become ready, until `stop`. It can miss one, so callers also poll."""
 
+    def scrub(self) -> None:
+        """Leaves nothing that has been deleted in its files, if that is in its power."""
+
     def examine(self) -> list[tuple[str, str]]:
         """The severity and text of each thing that is wrong with the database or its settings."""
 

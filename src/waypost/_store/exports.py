@@ -26,6 +26,13 @@ _KEYS = {
     "waypost_breakers": ("app", "name"),
     "waypost_conversations": ("id",),
     "waypost_entries": ("conversation", "position"),
+    "waypost_collections": ("id",),
+    "waypost_shelves": ("id",),
+    "waypost_memories": ("shelf", "serial"),
+    "waypost_postings": ("word", "serial"),
+    "waypost_words": ("word",),
+    "waypost_vectors": ("shelf", "serial"),
+    "waypost_uses": ("path", "key", "run"),
 }
 _PAGE_ROWS = 500
 _PAGE_BLOBS = 4
@@ -145,9 +152,11 @@ def _insert(tx: Transaction, table: str, row: dict[str, Any]) -> None:
 
 def _copy(source: Transaction, tx: Transaction) -> int:
     if tx.for_update:  # or a run that began meanwhile would lose its records below
-        tx.execute("LOCK TABLE waypost_runs IN EXCLUSIVE MODE")
+        tx.execute("LOCK TABLE waypost_runs, waypost_shelves IN EXCLUSIVE MODE")
     if found := tx.execute("SELECT id FROM waypost_runs LIMIT 1").fetchone():
         raise UsageError(f"An import needs a store with no runs, and this one has run {found[0]}.")
+    if tx.execute("SELECT 1 FROM waypost_shelves LIMIT 1").fetchone():
+        raise UsageError("An import needs a store with no memories, and this one has some.")
     for table in _KEYS:
         tx.execute(f"DELETE FROM {table}")
         for row in _rows(source, table):

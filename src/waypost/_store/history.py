@@ -9,7 +9,7 @@ from waypost._journal.checkpoints import Checkpoint
 from waypost._journal.records import Call, Entry, Event, Run
 from waypost._journal.rewinding import Plan
 from waypost._journal.states import Kind, State, Status
-from waypost._store import calls, conversations, runs
+from waypost._store import calls, conversations, memories, runs
 from waypost._store.transaction import Transaction
 
 AUTOMATIC = "waypost"
@@ -43,6 +43,7 @@ def rewind(
     leaving = {call.number for call in plan.set_aside}
     calls.withdraw_requests(tx, run_id, lambda call: call.number in leaving)
     number = branch(tx, run_id, event, plan.before, leaving)
+    memories.retract(tx, run_id, leaving)
     conversations.take_back(tx, run_id, leaving | {call.number for call in plan.standing if not call.ledger.adrift})
     for call in () if allow_new is None else plan.standing:
         entry = call.ledger
@@ -67,7 +68,7 @@ def retry(tx: Transaction, run: Run, by: str) -> None:
     """Readies the journal of a failed run for another try."""
     event = Event("retry", by, tx.now, "the run had failed")
     branch(tx, run.id, event, min(run.detail["retry"]), run.detail["retry"])
-    conversations.take_back(tx, run.id, run.detail["retry"])
+    conversations.take_back(tx, run.id, [run.detail["excuse_after"]])
     calls.excuse_after(tx, run.id, run.detail["excuse_after"])
     for number in run.detail["adrift"]:
         calls.amend(tx, run.id, number, _set_adrift)

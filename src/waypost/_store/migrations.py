@@ -3,7 +3,7 @@
 from waypost._errors import StoreError
 from waypost._store.transaction import Transaction
 
-_FIRST = (
+_RUNS = (
     "CREATE TABLE waypost_schema (version INTEGER NOT NULL)",
     "INSERT INTO waypost_schema VALUES (0)",
     """CREATE TABLE waypost_runs (
@@ -143,7 +143,73 @@ _FIRST = (
     )""",
 )
 
-CHANGES: list[tuple[str, ...]] = [_FIRST]
+_MEMORY = (
+    """CREATE TABLE waypost_collections (
+        id TEXT NOT NULL PRIMARY KEY,
+        app TEXT NOT NULL,
+        name TEXT NOT NULL,
+        dimensions INTEGER,
+        erasures BIGINT NOT NULL DEFAULT 0,
+        scrubbed BIGINT NOT NULL DEFAULT 0
+    )""",
+    """CREATE TABLE waypost_shelves (
+        id TEXT NOT NULL PRIMARY KEY,
+        path TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        token TEXT NOT NULL,
+        serial BIGINT NOT NULL,
+        memories BIGINT NOT NULL,
+        length BIGINT NOT NULL,
+        removals BIGINT NOT NULL
+    )""",
+    "CREATE INDEX waypost_shelves_by_path ON waypost_shelves (path)",
+    """CREATE TABLE waypost_memories (
+        shelf TEXT NOT NULL,
+        serial BIGINT NOT NULL,
+        key TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        state TEXT NOT NULL,
+        run TEXT,
+        call INTEGER,
+        at DOUBLE PRECISION NOT NULL,
+        expires_at DOUBLE PRECISION,
+        words BLOB NOT NULL,
+        value BLOB NOT NULL,
+        PRIMARY KEY (shelf, serial)
+    )""",
+    "CREATE UNIQUE INDEX waypost_memories_by_key ON waypost_memories (shelf, key, version)",
+    "CREATE UNIQUE INDEX waypost_memories_current ON waypost_memories (shelf, key) WHERE state = 'current'",
+    "CREATE INDEX waypost_memories_by_run ON waypost_memories (run, call) WHERE run IS NOT NULL",
+    "CREATE INDEX waypost_memories_by_expiry ON waypost_memories (shelf, expires_at) WHERE expires_at IS NOT NULL",
+    """CREATE TABLE waypost_postings (
+        word BIGINT NOT NULL,
+        serial BIGINT NOT NULL,
+        count INTEGER NOT NULL,
+        length INTEGER NOT NULL,
+        PRIMARY KEY (word, serial, count, length)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE waypost_words (word BIGINT NOT NULL PRIMARY KEY, memories BIGINT NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE waypost_vectors (
+        shelf TEXT NOT NULL,
+        serial BIGINT NOT NULL,
+        arrival BIGINT,
+        tries INTEGER NOT NULL,
+        due DOUBLE PRECISION,
+        vector BLOB,
+        PRIMARY KEY (shelf, serial)
+    )""",
+    "CREATE INDEX waypost_vectors_by_arrival ON waypost_vectors (shelf, arrival) WHERE arrival IS NOT NULL",
+    "CREATE INDEX waypost_vectors_wanted ON waypost_vectors (shelf, serial, due) WHERE due IS NOT NULL",
+    """CREATE TABLE waypost_uses (
+        path TEXT NOT NULL,
+        key TEXT NOT NULL,
+        run TEXT NOT NULL,
+        PRIMARY KEY (path, key, run)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX waypost_uses_by_run ON waypost_uses (run)",
+)
+
+CHANGES: list[tuple[str, ...]] = [_RUNS + _MEMORY]
 
 
 def stored_version(tx: Transaction, store: str) -> int:

@@ -42,6 +42,7 @@ _CLOCK_SECONDS = 1
 
 _CONFLICTS = ("40001", "40P01", "23505")
 _LOSSES = ("08", "57P", "25P03", "25006", "53300")
+_INTEGERS = "CAST(translate(?, '[]', '{}') AS BIGINT[])"
 _OPENING = (
     "SELECT CAST(extract(epoch FROM clock_timestamp()) AS DOUBLE PRECISION), "
     "set_config('idle_in_transaction_session_timeout', ?, true), set_config('lock_timeout', ?, true), "
@@ -49,12 +50,19 @@ _OPENING = (
 )
 
 
-class _Transaction(Transaction):
+class _Reading(Transaction):
+    __slots__ = ()
+
+    pipelined = True
+    among = f"= ANY({_INTEGERS})"
+    numbers = f"unnest({_INTEGERS}) AS numbers (value)"
+
+
+class _Transaction(_Reading):
     __slots__ = ("_link", "_schema", "wakes")
 
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
-    pipelined = True
 
     def __init__(self, link: Link, now: float, schema: str) -> None:
         self.execute, self.now, self._link, self._schema, self.wakes = link.execute, now, link, schema, False
@@ -73,12 +81,6 @@ class _Transaction(Transaction):
             return error
         self.execute(_OPENING, _limits(_IDLE_SECONDS))  # the run's row is about to be locked
         return None
-
-
-class _Reading(Transaction):
-    __slots__ = ()
-
-    pipelined = True
 
 
 class Postgres:
@@ -302,6 +304,9 @@ class Postgres:
 
     def _listening(self) -> "contextlib.closing[Link]":
         return contextlib.closing(Link(self._server.conninfo, self._server.schema))
+
+    def scrub(self) -> None:
+        """The server's files and its log are out of our reach."""
 
     def examine(self) -> list[tuple[str, str]]:
         return self.read(lambda tx: list(_risks(tx)))

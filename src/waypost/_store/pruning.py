@@ -5,6 +5,7 @@ from collections.abc import Collection
 from waypost._journal.records import LAST_NUMBER
 from waypost._store import bulk, conversations
 from waypost._store.transaction import Transaction, escape
+from waypost._values import blobs
 
 _IS_ENDED = "status IN ('completed', 'failed', 'cancelled')"
 _DAY_SECONDS = 86_400
@@ -39,9 +40,18 @@ def drop_journal(tx: Transaction, run_id: str) -> None:
     tx.execute("UPDATE waypost_runs SET pruned_to = ?, epoch = epoch + 1 WHERE id = ?", (LAST_NUMBER, run_id))
 
 
+def erase_run(tx: Transaction, run_id: str) -> None:
+    """Its id and its effects stay, without which they could be repeated."""
+    drop_journal(tx, run_id)
+    tx.execute("UPDATE waypost_runs SET outcome = ?, detail = NULL WHERE id = ?", (blobs.ERASED, run_id))
+    tx.execute("UPDATE waypost_messages SET refusal = NULL WHERE run = ?", (run_id,))
+    for table in ("history", "uses"):
+        tx.execute(f"DELETE FROM waypost_{table} WHERE run = ?", (run_id,))
+
+
 def drop_run(tx: Transaction, run_id: str) -> None:
     conversations.leave_run(tx, run_id)
-    for table in ("calls", "messages", "history", "inputs"):
+    for table in ("calls", "messages", "history", "inputs", "uses"):
         tx.execute(f"DELETE FROM waypost_{table} WHERE run = ?", (run_id,))
     tx.execute("DELETE FROM waypost_runs WHERE id = ?", (run_id,))
 
@@ -74,11 +84,11 @@ def drop_read_messages(tx: Transaction, run_id: str, horizon: int) -> None:
 
 def drop_unused_blobs(tx: Transaction, most: int) -> int:
     """Each is looked at again once it is locked, as a call that names it may have been committed meanwhile."""
-    unused = "NOT EXISTS (SELECT 1 FROM waypost_calls WHERE blob_digest = blobs.digest)"
-    sql = f"SELECT digest, location FROM waypost_blobs AS blobs WHERE {unused} LIMIT ?{tx.skip_locked}"
+    unused = "NOT EXISTS (SELECT 1 FROM waypost_calls WHERE blob_digest = kept.digest)"
+    sql = f"SELECT digest, location FROM waypost_blobs AS kept WHERE {unused} LIMIT ?{tx.skip_locked}"
     dropped = 0
     for digest, location in tx.execute(sql, (most,)).fetchall():
-        if tx.execute(f"DELETE FROM waypost_blobs AS blobs WHERE digest = ? AND {unused}", (digest,)).rowcount:
+        if tx.execute(f"DELETE FROM waypost_blobs AS kept WHERE digest = ? AND {unused}", (digest,)).rowcount:
             dropped += 1
             if location:
                 bulk.add_litter(tx, location, 0)

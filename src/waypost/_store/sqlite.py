@@ -73,7 +73,12 @@ class _Writing(Transaction):
                 return sqlite3.SQLITE_DENY
             return sqlite3.SQLITE_OK
 
-        connection.lent, connection.refused = True, False
+        def unaffected(sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+            cursor = connection.cursor()
+            cursor.row_factory = None  # the borrower may have set one
+            return cursor.execute(sql, parameters)
+
+        connection.lent, connection.refused, self.execute = True, False, unaffected
         connection.set_authorizer(authorise)
         try:
             body(connection)
@@ -82,6 +87,7 @@ class _Writing(Transaction):
                 raise
             return UsageError(NOT_YOURS) if connection.refused else error
         finally:
+            self.execute = connection.execute
             connection.set_authorizer(None)
             connection.lent, connection.row_factory, connection.text_factory = False, None, str
         return None if connection.in_transaction and not connection.refused else UsageError(NOT_YOURS)
@@ -245,6 +251,25 @@ class SQLite:
             finally:
                 if source:
                     reader.close()
+
+    def scrub(self) -> None:
+        """`secure_delete` would not do: a page keeps stale copies of the rows that have been moved within it."""
+
+        def empty_the_log() -> bool:
+            return not self._writer.get().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+        with self._writer.lock, self._errors():
+            _patiently(lambda: self._writer.get().execute("VACUUM"))
+        deadline = time.monotonic() + BUSY_SECONDS
+        while time.monotonic() < deadline:
+            with self._writer.lock, self._errors():
+                if _patiently(empty_the_log):
+                    return
+            time.sleep(_WATCH_SECONDS)
+        raise StoreError(
+            f"What was erased is still in the log of the store {self._address}, as a reader has held it for "
+            f"{BUSY_SECONDS} seconds; the next forget or prune removes it."
+        )
 
     def examine(self) -> list[tuple[str, str]]:
         rows = self.read(lambda tx: tx.execute("PRAGMA integrity_check(10)").fetchall())

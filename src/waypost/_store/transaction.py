@@ -35,6 +35,10 @@ class Transaction:
     """The same, passing over rows that someone else has locked."""
     pipelined = False
     """Whether statements whose results are not read share a round trip."""
+    among = "IN (SELECT value FROM json_each(?))"
+    """Follows a column, to test it against a JSON array of integers."""
+    numbers = "json_each(?)"
+    """Such an array as a table, with the column `value`."""
 
     def __init__(self, execute: Execute, now: float) -> None:
         self.execute = execute

@@ -15,6 +15,7 @@ _PLAIN = b"j1:"
 _DEFLATED = b"z1:"
 SUPPLIED = _PLAIN + b'{"$":"json"'
 """How the blob of JSON from a person starts. It is never deflated."""
+ERASED = b"erased"
 _DEFLATE_FROM_BYTES = 4096
 
 _to_text = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")).encode
@@ -51,6 +52,8 @@ def unwrap(blob: bytes) -> bytes:
     header, text = blob[:3], blob[3:]
     if header == _PLAIN:
         return text
+    if blob == ERASED:
+        raise Undecodable("it was erased together with a memory")
     if header != _DEFLATED:
         raise Undecodable(f"the stored bytes are in an unknown format, {header!r}")
     inflater = zlib.decompressobj()

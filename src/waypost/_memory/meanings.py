@@ -1,0 +1,48 @@
+"""A query's vector, and the memories that are near it."""
+
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from waypost._memory import nearness
+from waypost._store import memories, postings, vectors
+from waypost._store.memories import Shelf
+from waypost._store.transaction import Transaction
+from waypost._store.urls import Server
+
+_FEW = 200
+
+
+@dataclass
+class Meaning:
+    vector: bytes
+    copies: nearness.Copies
+    server: Server | None
+
+    def candidates(
+        self, tx: Transaction, shelf: Shelf, fields: Sequence[int], without: Collection[int], most: int
+    ) -> list[int]:
+        counts = postings.frequencies(tx, fields) if fields else {}
+        if min([shelf.memories, *(counts.get(field, 0) for field in fields)]) <= _FEW:
+            return memories.newest(tx, shelf.id, fields, _FEW)
+        if self.server:
+            from waypost._store import pgvector
+
+            if index := pgvector.index_of(tx, self.server, shelf.id, len(self.vector)):
+                return index.nearest(tx, self.vector, fields, most + len(without))
+        only = postings.with_fields(tx, fields) if fields else None
+        return self.copies.nearest(tx, shelf, self.vector, only, without, most)
+
+    def standardised(self, tx: Transaction, shelf: Shelf, serials: Collection[int]) -> dict[int, float]:
+        """The cosines of those that have a vector, against the whole shelf's or those of an even sample of it."""
+        cosines = usual = nearness.cosines(self.vector, vectors.at(tx, shelf.id, serials))
+        if len(serials) < shelf.memories:
+            stride = shelf.memories // _FEW | 1  # odd, as serials may alternate between memories and their vectors
+            sample = vectors.at(tx, shelf.id, range(shelf.serial, 0, -stride)[: 4 * _FEW])
+            usual = nearness.cosines(self.vector, sample) if len(sample) >= _FEW // 10 else cosines
+        if not cosines:
+            return {}
+        mean = statistics.fmean(usual.values())
+        deviation = math.sqrt(statistics.fmean([(cosine - mean) ** 2 for cosine in usual.values()]))
+        return {serial: (cosine - mean) / max(deviation, 1e-3) for serial, cosine in cosines.items()}

@@ -1,0 +1,211 @@
+"""`app.memory`: versioned values under a scope and a key, which can be searched and erased."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any, TypeAlias
+
+from waypost._errors import Undecodable, Unstorable, UsageError
+from waypost._journal.states import Reason
+from waypost._memory import facts, sites, words
+from waypost._memory.drafts import Draft
+from waypost._memory.embedding import Embed, Embedder
+from waypost._memory.facts import Fact
+from waypost._memory.finding import Finder
+from waypost._memory.indexing import Indexer
+from waypost._memory.sites import Deed, Found, Site
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import whole_number
+from waypost._runtime import context
+from waypost._runtime.definitions import Home
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._steering import forgetting, pruning
+from waypost._steering.forgetting import Forgotten
+from waypost._store import memories, postings
+from waypost._store.memories import Scope
+from waypost._store.transaction import Transaction
+from waypost._values import blobs
+
+_Parts: TypeAlias = Sequence[str]
+_Where: TypeAlias = Mapping[str, Any] | None
+
+_MAX_BYTES = 2**20
+
+
+class Memory:
+    """Long-term memory, from `App.memory`. A scope is a tuple of strings, such as `("users", "alice")`.
+
+    In a workflow each call is recorded, and a write commits with its record. In an `@app.transaction` it commits with
+    that. Anywhere else it commits at once.
+    """
+
+    def __init__(self, home: Home, name: str, ttl: Duration | None, embed: Embed | None) -> None:
+        self.name = facts.check_text(name, "The name of a memory")
+        self._home = home
+        self._whole = Scope(home.name, self.name)
+        self._ttl_seconds = None if ttl is None else seconds(ttl, "ttl=")
+        self._indexer = None if embed is None else Indexer(self._whole, Embedder(embed))
+        self._finder = Finder(home.codec, self._indexer)
+        for answer in (Fact, Forgotten):
+            home.codec.catalog.register(answer, None)
+        if indexer := self._indexer:
+            home.chores[f"memory {name}"] = lambda: BLOCKING.run(
+                indexer.complete(sites.here(BLOCKING, home), patient=True)
+            )
+
+    def __repr__(self) -> str:
+        return f"<Memory {self.name!r}>"
+
+    async def put(
+        self, scope: _Parts, key: str, value: Any, *, expected: int | None = None, ttl: Duration | None = None
+    ) -> int:
+        """Supersedes the key's value, and returns the new version.
+
+        Raises Conflict unless the current version is `expected`, if that is given; 0 expects none.
+        """
+        return await self._put(ASYNC, scope, key, value, expected, ttl)
+
+    def put_sync(
+        self, scope: _Parts, key: str, value: Any, *, expected: int | None = None, ttl: Duration | None = None
+    ) -> int:
+        """`put` for a plain `def`."""
+        return BLOCKING.run(self._put(BLOCKING, scope, key, value, expected, ttl))
+
+    async def get(self, scope: _Parts, key: str, default: Any = None) -> Any:
+        """The key's current value."""
+        return fact.value if (fact := await self.latest(scope, key)) else default
+
+    def get_sync(self, scope: _Parts, key: str, default: Any = None) -> Any:
+        """`get` for a plain `def`."""
+        return fact.value if (fact := self.latest_sync(scope, key)) else default
+
+    async def latest(self, scope: _Parts, key: str) -> Fact | None:
+        """The key's current value, with its version and what wrote it."""
+        return next(iter(await self._by_key(ASYNC, "get", scope, key)), None)
+
+    def latest_sync(self, scope: _Parts, key: str) -> Fact | None:
+        """`latest` for a plain `def`."""
+        return next(iter(BLOCKING.run(self._by_key(BLOCKING, "get", scope, key))), None)
+
+    async def history(self, scope: _Parts, key: str) -> list[Fact]:
+        """Every version of the key that has not expired, oldest first."""
+        return await self._by_key(ASYNC, "history", scope, key)
+
+    def history_sync(self, scope: _Parts, key: str) -> list[Fact]:
+        """`history` for a plain `def`."""
+        return BLOCKING.run(self._by_key(BLOCKING, "history", scope, key))
+
+    async def search(
+        self, scope: _Parts, query: str | None = None, *, where: _Where = None, limit: int = 10
+    ) -> list[Fact]:
+        """The current memories of this very scope that match best, or without a query the newest.
+
+        The query is plain text, and any of its words may match. `where` gives values that fields must have.
+        """
+        return await self._search(ASYNC, scope, query, where, limit)
+
+    def search_sync(
+        self, scope: _Parts, query: str | None = None, *, where: _Where = None, limit: int = 10
+    ) -> list[Fact]:
+        """`search` for a plain `def`."""
+        return BLOCKING.run(self._search(BLOCKING, scope, query, where, limit))
+
+    async def forget(
+        self, scope: _Parts, key: str | None = None, *, erase_runs: bool = False, scrub: bool = True
+    ) -> Forgotten:
+        """Erases every version of a key, or all in this scope and the scopes inside it. No rewind brings it back.
+
+        `erase_runs` also erases the journal, input and outcome of each ended run that used it. `scrub` rewrites a
+        SQLite store's files before returning; without it, the next prune does.
+        """
+        return await self._forget(ASYNC, scope, key, erase_runs, scrub)
+
+    def forget_sync(
+        self, scope: _Parts, key: str | None = None, *, erase_runs: bool = False, scrub: bool = True
+    ) -> Forgotten:
+        """`forget` for a plain `def`."""
+        return BLOCKING.run(self._forget(BLOCKING, scope, key, erase_runs, scrub))
+
+    async def index(self, *, afresh: bool = False) -> int:
+        """Embeds the memories that have no vector, or `afresh` all, for a new model. Returns how many it failed on."""
+        return await self._index(ASYNC, afresh)
+
+    def index_sync(self, *, afresh: bool = False) -> int:
+        """`index` for a plain `def`."""
+        return BLOCKING.run(self._index(BLOCKING, afresh))
+
+    async def _put(
+        self, driver: Driver, parts: _Parts, key: str, value: Any, expected: int | None, ttl: Duration | None
+    ) -> int:
+        scope, key, codec = facts.scope_in(self._whole, parts), facts.check_text(key, "A key"), self._home.codec
+        ttl_seconds = self._ttl_seconds if ttl is None else seconds(ttl, "ttl=")
+        expected = None if expected is None else whole_number(expected, "expected=", least=0)
+        tree, site = codec.tree_of(value, "value")[0], sites.here(driver, self._home)
+        if len(text := blobs.serialise(tree)) > _MAX_BYTES:
+            raise Unstorable(f"A memory is at most {_MAX_BYTES // 2**20} MiB; split it, or keep a reference to it.")
+
+        async def prepare() -> Deed[int]:
+            draft = Draft(
+                scope, key, blobs.wrap(text), postings.pack(words.of_value(scope.id, tree)), expected, ttl_seconds
+            )
+            if self._indexer and not site.in_transaction:  # which should not stay open for a model's answer
+                draft.vector = await self._indexer.vector(site, words.text_of(tree))
+            return draft.write
+
+        # The journal gets only a digest, so that a run which has written a memory does not hold its words.
+        arguments = {"scope": scope.parts, "key": key, "value": codec.digest({"value": value}), "expected": expected}
+        return await site.change(f"{self.name}.put", arguments, prepare)
+
+    async def _by_key(self, driver: Driver, action: str, parts: _Parts, key: str) -> list[Fact]:
+        scope, key = facts.scope_in(self._whole, parts), facts.check_text(key, "A key")
+
+        def work(tx: Transaction) -> Found:
+            found = (
+                memories.history(tx, scope.id, key) if action == "history" else [memories.current(tx, scope.id, key)]
+            )
+            return [facts.row_of(version) for version in found if version]
+
+        return await self._recall(driver, action, scope, {"key": key}, lambda site: site.read(work))
+
+    async def _search(self, driver: Driver, parts: _Parts, query: str | None, where: _Where, limit: int) -> list[Fact]:
+        scope = facts.scope_in(self._whole, parts)
+        find = self._finder.plan(scope, query, where, limit)
+        return await self._recall(
+            driver, "search", scope, {"query": query, "where": dict(where or {}), "limit": limit}, find
+        )
+
+    async def _recall(
+        self,
+        driver: Driver,
+        action: str,
+        scope: Scope,
+        arguments: dict[str, Any],
+        find: Callable[[Site], Awaitable[Found]],
+    ) -> list[Fact]:
+        site, name = sites.here(driver, self._home), f"{self.name}.{action}"
+        found = await site.recall(name, {"scope": scope.parts, **arguments}, scope, functools.partial(find, site))
+        try:
+            return [facts.fact_of(scope, row, self._home.codec.value_of) for row in found]
+        except Undecodable as error:
+            why = f"what {name} found cannot be read: {error}"
+        if isinstance(branch := context.place.get(), context.Branch):
+            await branch.execution.block(driver, Reason.UNDECODABLE, {"why": why, "calls": [branch.after]})
+        raise Undecodable(f"W{why[1:]}.")
+
+    async def _forget(self, driver: Driver, parts: _Parts, key: str | None, erase_runs: bool, scrub: bool) -> Forgotten:
+        scope, site = facts.scope_in(self._whole, parts), sites.here(driver, self._home)
+        key = None if key is None else facts.check_text(key, "A key")
+
+        async def prepare() -> Deed[tuple[Any, ...]]:
+            return lambda tx, _: astuple(forgetting.forget(tx, scope, key, erase_runs=erase_runs))
+
+        which = self._home.codec.digest({"scope": scope.parts, "key": key})  # these too are to be forgotten
+        forgotten = Forgotten(*await site.change(f"{self.name}.forget", {"which": which}, prepare))
+        if scrub and not site.in_transaction:
+            await site.apart(lambda: pruning.finish_erasures(site.store))
+        return forgotten
+
+    async def _index(self, driver: Driver, afresh: bool) -> int:
+        if self._indexer is None or context.place.get() is not None:
+            raise UsageError("index is for a memory with embed=, and is called outside any run.")
+        return await self._indexer.complete(sites.here(driver, self._home), afresh=afresh)

@@ -1,0 +1,137 @@
+"""Where a memory is used from. That decides how a read is recorded, and what a write commits with."""
+
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from waypost._errors import UsageError
+from waypost._runtime import context, recording
+from waypost._runtime.context import Branch, Inside
+from waypost._runtime.definitions import Home
+from waypost._runtime.drivers import Driver
+from waypost._runtime.tries import Tries
+from waypost._store import erasures
+from waypost._store.memories import Scope
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction, Work
+
+T = TypeVar("T")
+
+
+class Author(NamedTuple):
+    run: str | None = None
+    call: int | None = None
+    numbered: list[Callable[[Transaction, int], None]] | None = None
+    """Where the call has no number yet, and `call` is the lowest that it can get: what to do once it has."""
+
+
+Deed: TypeAlias = Callable[[Transaction, Author], T]
+Found: TypeAlias = list[list[Any]]
+"""Rows that begin with a key."""
+
+
+class Site:
+    """Outside any run."""
+
+    in_transaction = False
+
+    def __init__(self, driver: Driver, store: Store) -> None:
+        self.driver = driver
+        self.store = store
+
+    async def apart(self, work: Callable[[], T]) -> T:
+        """Does slow work on the store, where it holds up no event loop."""
+        return await self.driver.offload(work)
+
+    async def read(self, work: Work[T]) -> T:
+        return await self.apart(lambda: self.store.read(work))
+
+    async def aside(self, work: Work[T]) -> T:
+        """Commits what is no part of any run."""
+        return await self.driver.commit(self.store, work, alone=True)
+
+    async def recall(
+        self, name: str, arguments: Mapping[str, Any], scope: Scope, find: Callable[[], Awaitable[Found]]
+    ) -> Found:
+        return await find()
+
+    async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Deed[T]]]) -> T:
+        deed = await prepare()
+        return await self.aside(lambda tx: deed(tx, Author()))
+
+
+def _note_use(scope: Scope, found: Found, run_id: str, tx: Transaction) -> Found:
+    erasures.note_use(tx, scope, ["", *(row[0] for row in found)], run_id)
+    return found
+
+
+class _InWorkflow(Site):
+    """Each call is recorded, in the same commit as what it writes."""
+
+    def __init__(self, driver: Driver, branch: Branch) -> None:
+        super().__init__(driver, branch.execution.engine.store)
+        self._branch = branch
+
+    async def apart(self, work: Callable[[], T]) -> T:
+        with self._branch.execution.in_flight:
+            return await self._branch.execution.offload(self.driver, work)
+
+    async def aside(self, work: Work[T]) -> T:
+        return await self._branch.execution.write(self.driver, work, "the vectors of memories")
+
+    async def recall(
+        self, name: str, arguments: Mapping[str, Any], scope: Scope, find: Callable[[], Awaitable[Found]]
+    ) -> Found:
+        async def prepare() -> Deed[Found]:
+            found = await find()
+            return lambda tx, _: _note_use(scope, found, self._branch.execution.run_id, tx)
+
+        return await self.change(name, arguments, prepare)
+
+    async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Deed[T]]]) -> T:
+        execution = self._branch.execution
+
+        async def numbered() -> Callable[[Transaction, int], T]:
+            with context.Entering(Inside(f"the call {name}", execution, execution.lease, self._branch.child)):
+                deed = await prepare()
+            return lambda tx, number: deed(tx, Author(execution.run_id, number))
+
+        result: T = await recording.prepared(self.driver, self._branch, name, arguments, numbered)
+        return result
+
+
+class _InCall(Site):
+    """In a step, an effect or a hook, a write is committed at once. In a transaction, it is part of that."""
+
+    def __init__(self, driver: Driver, inside: Inside) -> None:
+        super().__init__(driver, inside.execution.engine.store)
+        self._inside = inside
+        self.in_transaction = inside.loan is not None
+
+    async def read(self, work: Work[T]) -> T:
+        return self._inside.loan.do(work) if self._inside.loan else await super().read(work)
+
+    async def recall(
+        self, name: str, arguments: Mapping[str, Any], scope: Scope, find: Callable[[], Awaitable[Found]]
+    ) -> Found:
+        execution, found = self._inside.execution, await find()
+        execution.unsaved.append(functools.partial(_note_use, scope, found, execution.run_id))
+        return found
+
+    async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Deed[T]]]) -> T:
+        inside, deed = self._inside, await prepare()
+        author = Author(inside.lease.run_id, inside.effect.number or None if inside.effect else None)
+        if loan := inside.loan:
+            return loan.do(lambda tx: deed(tx, author._replace(numbered=loan.numbered)))
+        if isinstance(inside.tries, Tries):
+            author = author._replace(call=inside.lease.last_number + 1, numbered=inside.tries.numbered)
+        return await inside.execution.write(self.driver, lambda tx: deed(tx, author), name)
+
+
+def here(driver: Driver, home: Home) -> Site:
+    place = context.place.get()
+    if place is None or not context.shares_store(place.execution, home):
+        if isinstance(place, Branch):
+            raise UsageError(f"This memory is not in the store of run {place.execution.run_id}; use it from a step.")
+        return Site(driver, home.engine().store)
+    return _InWorkflow(driver, place) if isinstance(place, Branch) else _InCall(driver, place)

@@ -1,0 +1,154 @@
+import pytest
+
+import waypost
+
+from support.project import KILLED
+from support.world import note, notes
+
+AGENT = """
+    facts = app.memory("facts", embed=lambda texts: note("embedded", texts) and [[1, len(text)] for text in texts])
+    ME = ("users", "alice")
+
+    @app.step
+    async def think(n=0): return n
+
+    @app.step
+    async def learn(text): return await facts.put(ME, "plan", text)
+
+    @app.transaction
+    async def upgrade(db, text):
+        version = await facts.put(ME, "plan", text)
+        note("inside", [await facts.get(ME, "plan"), len(await facts.search(ME, text))])
+        $INSIDE
+        return version
+
+    @upgrade.undo
+    async def _(db): pass
+
+    @app.workflow
+    async def main():
+        $MAIN
+"""
+ME = ("users", "alice")
+
+
+def write(project, *lines, inside=""):
+    project.write(AGENT, MAIN="\n    ".join(lines), INSIDE=inside)
+    return project.load().facts
+
+
+def history(facts, key="plan"):
+    return [(fact.value, fact.state, fact.call) for fact in facts.history_sync(ME, key)]
+
+
+def test_a_replay_reads_what_it_read_and_writes_nothing_again(project):
+    facts = write(
+        project,
+        'seen = [await facts.get(ME, "plan"), await facts.search(ME, "basic")]',
+        'version = await facts.put(ME, "plan", "pro", expected=1)',
+        "die_once()",
+        "return [seen[0], (await think(seen[1]))[0].value, version]",
+    )
+    facts.put_sync(ME, "plan", "basic")
+    project.run(exits=KILLED)
+    facts.put_sync(ME, "plan", "max")
+    assert project.run().json == ["basic", "basic", 2]
+    assert history(facts) == [("basic", "superseded", None), ("pro", "superseded", 3), ("max", "current", None)]
+    assert (facts.history_sync(ME, "plan")[1].run, notes("embedded")) == ("r", [["basic"], ["basic"], ["pro"], ["max"]])
+    assert [name for name, _ in project.states()] == ["facts.get", "facts.search", "facts.put", "think"]
+
+
+def test_a_kill_at_any_point_writes_once(sync_project):
+    write(sync_project, 'await facts.put(ME, "plan", "a", expected=0)', 'assert await upgrade("b") == 2')
+    assert sync_project.waypost("crashtest", "agent.py:main", "--json").json["ok"]
+
+
+def test_a_conflict_is_recorded_and_takes_nothing_else_with_it(project):
+    facts = write(
+        project,
+        "at = waypost.now()",
+        'try: await facts.put(ME, "plan", "pro", expected=1)',
+        'except waypost.Conflict: note("conflicts", at.isoformat())',
+        'await waypost.receive("on")',
+    )
+    project.waits()
+    facts.put_sync(ME, "plan", "basic")
+    project.waits()
+    assert (len(set(notes("conflicts"))), len(notes("conflicts")), facts.get_sync(ME, "plan")) == (1, 2, "basic")
+
+
+def test_a_refused_write_in_a_step_loses_none_of_the_runs_values(sync_project):
+    write(sync_project, 'note("times", waypost.now().isoformat())', 'await learn("x")', 'await waypost.receive("on")')
+    refused = 'try: await facts.put(ME, "plan", text, expected=5)\n    except waypost.Conflict: pass'
+    sync_project.edit('return await facts.put(ME, "plan", text)\n', f"\n    {refused}\n")
+    sync_project.waits()
+    sync_project.waits()
+    assert notes("times")[0] == notes("times")[1]
+
+
+@pytest.mark.parametrize("put", ['facts.put(ME, "plan", "pro")', 'learn("pro")'])
+def test_a_rewind_retracts_the_writes_of_its_tail(project, put):
+    facts = write(
+        project,
+        'await facts.put(ME, "plan", "basic")',
+        "await think()",
+        f"await {put}",
+        'await facts.put(ME, "shared", "mine")',
+        'await waypost.receive("on")',
+    )
+    project.waits()
+    facts.put_sync(ME, "shared", "theirs")
+    with project.client() as client:
+        client.rewind("r", "think")
+    assert history(facts) == [("basic", "current", 1), ("pro", "retracted", 3)]
+    assert history(facts, "shared") == [("mine", "retracted", 4), ("theirs", "current", None)]
+    assert {hit.value for hit in facts.search_sync(ME, "basic pro mine")} == {"basic", "theirs"}
+    project.waits()
+    assert (facts.latest_sync(ME, "plan").version, facts.get_sync(ME, "plan")) == (3, "pro")
+
+
+def test_steps_side_by_side_are_each_credited_with_their_own_write(async_project):
+    facts = write(async_project, 'return await together(lambda: learn("a"), lambda: learn("b"))')
+    async_project.call()
+    assert {call for *_, call in history(facts)} == {1, 2}
+
+
+def test_a_write_in_a_transaction_is_rolled_back_with_it(project):
+    facts = write(project, 'await upgrade("pro")', inside="die_once(); 1 / len(notes('mended'))")
+    project.run(exits=KILLED)
+    project.run(exits=1)
+    assert (history(facts), facts.search_sync(ME, "pro"), notes("inside")) == ([], [], [["pro", 1]] * 2)
+    note("mended")
+    project.run()
+    assert history(facts) == [("pro", "current", 2)]
+
+
+@pytest.mark.parametrize(("undo", "state"), [(False, "current"), (True, "retracted")])
+def test_it_stands_for_as_long_as_its_transaction_does(sync_project, undo, state):
+    lines = "await think()", 'if not notes("rewound"): await upgrade("pro")', 'await waypost.receive("on")'
+    facts = write(sync_project, *lines)
+    sync_project.waits()
+    with sync_project.client() as client:
+        client.rewind("r", note("rewound", "think"), undo=undo, allow_new=not undo)
+    sync_project.waits()
+    assert history(facts) == [("pro", state, 2)]
+
+
+def test_a_value_whose_class_is_gone_blocks_the_run_until_it_is_back(sync_project):
+    write(sync_project, 'return (await facts.get(ME, "plan")).name')
+    plan = "@app.register\n@dataclass\nclass Plan:\n    name: str\n\nME ="
+    sync_project.edit("ME =", plan)
+    agent = sync_project.load()
+    agent.facts.put_sync(ME, "plan", agent.Plan("pro"))
+    sync_project.edit(plan, "ME =")
+    assert "class Plan" in sync_project.blocks("undecodable")
+    sync_project.edit("ME =", plan)
+    assert sync_project.call() == "pro"
+
+
+def test_a_memory_in_another_store_is_for_steps(sync_project):
+    write(sync_project, 'await learn("pro")', 'await facts.get(ME, "plan")')
+    sync_project.edit("facts = app", 'facts = waypost.App("other", store="memory:")')
+    with pytest.raises(waypost.RunFailed, match="not in the store of run r; use it from a step"):
+        sync_project.call()
+    assert sync_project.states() == [("learn", "done")]
