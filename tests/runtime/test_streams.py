@@ -98,8 +98,9 @@ def test_it_is_retried_or_falls_back_only_before_its_first_chunk(project, option
     assert (notes("ends"), notes("streams")) == ([heard, heard], asked)
 
 
-def test_a_cancelled_stream_is_marked_and_a_replay_is_cancelled_too(async_project):
-    soon = "limit.reschedule(asyncio.get_running_loop().time() + 0.2)"
+@pytest.mark.parametrize("busy", ["", "; notes('ends') or await nap(60)"], ids=["at a chunk", "between chunks"])
+def test_a_cancelled_stream_is_marked_and_a_replay_is_cancelled_too(async_project, busy):
+    soon = "limit.reschedule(asyncio.get_running_loop().time() + 0.2)" + busy
     write(async_project, "", "if n == 1: await nap(60)", soon, "note('ends', heard); await waypost.receive('on')")
     async_project.edit(
         "try:\n        async for", "try:\n      async with asyncio.timeout(None) as limit:\n        async for"
@@ -117,3 +118,28 @@ def test_a_failed_run_streams_again(project):
         project.call()
     note("retry")
     assert project.call() == ["2.0", "2.1", "2.2"]
+
+
+def test_a_cancellation_that_comes_while_chunks_are_committed_ends_the_stream(async_project):
+    async_project.write("""
+        @app.step
+        async def linger(): await until("over")
+
+        @app.step
+        async def speak():
+            yield 0
+            app._home.environment.now = lambda: time.time() + 2  # so a commit is due
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            for n in range(1, 4): yield n
+
+        async def listen():
+            async for chunk in speak(): note("heard", chunk)
+
+        @app.workflow
+        async def main():
+            other = asyncio.create_task(linger())  # with a second call in flight, a commit lets the loop turn
+            await asyncio.wait([listening := asyncio.create_task(listen())])
+            note("over"), await other
+            return listening.cancelled()
+    """)
+    assert (async_project.call(), notes("heard")) == (True, [0, 1])

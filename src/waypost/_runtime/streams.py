@@ -16,7 +16,7 @@ from waypost._journal.states import Kind, Reason, State
 from waypost._policy import endings
 from waypost._runtime import claims, context, parking, spilling
 from waypost._runtime.context import Branch, Inside
-from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, raise_pending_cancellation
 from waypost._runtime.outcomes import Outcome
 from waypost._runtime.step_definitions import StepDefinition
 from waypost._runtime.steps import StepCall
@@ -83,6 +83,7 @@ class _Cascade:
         return outcome
 
     async def close(self) -> None:
+        self._current.note_left()
         await self._current.close()
 
 
@@ -90,7 +91,7 @@ class _Stream(StepCall):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._call: Call | None = None
-        self._is_queued = self._is_over = False
+        self._is_queued = self._is_over = self._was_left = False
         self._source: Any = None
         self._recorded: list[Any] | None = None
         """The chunks that a replay has yet to yield, last first."""
@@ -134,8 +135,9 @@ class _Stream(StepCall):
         self._call, self._tries.failures = call, failures_of(call)
         particulars = blobs.unpack(call.args) if call.args else {}
         self._interrupted, seen = particulars.get("interrupted", []), particulars.get("chunks", [])
+        was_cancelled = "ran_seconds" in particulars and "left" not in particulars
         with execution.lock:
-            acted_on = "ran_seconds" in particulars or execution.replay.is_followed(call.number)
+            acted_on = was_cancelled or execution.replay.is_followed(call.number)
         if call.state is State.DONE:
             await claims.keep_order(driver, execution, call, replayed=True)
             self._recorded = (await claims.read(driver, execution, codec, call)).value[::-1]
@@ -201,6 +203,7 @@ class _Stream(StepCall):
         advance = functools.partial(anext if step.is_async else next, self._source, _END)
         inside = Inside(f"the step {self._name}", execution, execution.lease, self._branch.child, tries=self._tries)
         try:
+            raise_pending_cancellation()  # a commit of chunks puts one off
             with context.Entering(inside):
                 return await driver.invoke(advance, step.timeout_seconds)
         except asyncio.CancelledError:
@@ -242,6 +245,7 @@ class _Stream(StepCall):
             "interrupted": self._interrupted,
             "chunks": None if whole else self._trees.copy(),
             "ran_seconds": self._ran_seconds,
+            "left": self._was_left,
         }
         given = {name: value for name, value in found.items() if value}
         return blobs.pack(given) if given else None
@@ -285,6 +289,12 @@ class _Stream(StepCall):
 
         with execution.in_flight:
             await execution.write(self._driver, save, f"the outcome of {self._name}", progress=True)
+
+    def note_left(self) -> None:
+        """The caller may have been cancelled between two chunks, and a replay must give that the time to recur."""
+        if self._trees and self._source and self._ran_seconds is None and not self._execution.sealed:
+            self._ran_seconds, self._was_left = self._execution.environment.now() - self._started, True
+            self._queue_save()
 
     async def close(self) -> None:
         """Lets the function's own `finally` run, which may close a connection."""
