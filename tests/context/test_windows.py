@@ -114,7 +114,6 @@ def test_reasoning_that_led_to_nothing_is_left_out_and_thinking_comes_back_uncha
         ("openai-chat", {"role": "assistant", "tool_calls": [{}]}, "lacks its id"),
         ("openai-chat", result("nobody"), "must come straight after that call"),
         ("openai-responses", {"type": "function_call_output", "call_id": "a"}, "its output is text"),
-        ("anthropic", {"role": "system", "content": "x"}, "a parameter of the request"),
         ("anthropic", {"role": "user", "content": []}, "is empty"),
     ],
 )
@@ -125,3 +124,39 @@ def test_a_malformed_message_is_refused_and_not_added(format, message, cause):
         return len(chat.messages())
 
     assert with_chat(format, [user("hi")], append) == 1
+
+
+def appended(format, *messages):
+    return with_chat(format, [user("hi")], lambda chat: (chat.append(*messages), chat.window())[1])[1:]
+
+
+def test_an_sdks_object_is_kept_as_that_sdk_would_send_it():
+    responses = pytest.importorskip("openai.types.responses.parsed_response")
+    anthropic = pytest.importorskip("anthropic.types")
+    call = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
+    parsed = responses.ParsedResponseFunctionToolCall(**call, parsed_arguments={})
+    assert appended("openai-responses", parsed)[0] == call
+
+    place = {"document_index": 0, "document_title": None, "start_char_index": 0, "end_char_index": 1}
+    block = {"type": "text", "text": "So.", "citations": [{"type": "char_location", "cited_text": "a", **place}]}
+    said = appended("anthropic", {"role": "assistant", "content": [anthropic.TextBlock(**block)]})
+    assert said == [{"role": "assistant", "content": [block]}]
+
+
+def test_anthropic_takes_a_system_message_after_the_first():
+    system = {"role": "system", "content": "Be brief."}
+    assert appended("anthropic", system) == [system]
+    with pytest.raises(waypost.UsageError, match="a parameter of the request"):
+        with_chat("anthropic", [], lambda chat: chat.append(system))
+
+
+def test_a_paused_turn_stays_with_the_result_of_its_server_tool():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "word " * 50}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+
+    def windows(chat):
+        chat.append(*({"role": "assistant", "content": [block]} for block in (search, found)), user("so?"))
+        return [str(chat.window(budget)) for budget in range(40, 200)]
+
+    seen = with_chat("anthropic", [user("hi")], windows)
+    assert {("server_tool_use" in each, "tool_result" in each) for each in seen} == {(False, False), (True, True)}

@@ -114,6 +114,8 @@ class Conversation:
             text = _text_of(message)
             plain = blobs.parse(text)
             said = Said(mark.length, plain, dialect.shape(plain))
+            if said.shape.side == "system" and not (mark.length or dialect.opens_with_system):
+                raise UsageError(f"The system prompt of {dialect.name} is a parameter of the request, not a message.")
             with logs.of(branch.execution, mark.key).lock:
                 said.position = mark.length
                 windows.left_open(self._exchanges(), said.shape)
@@ -273,7 +275,8 @@ def _text_of(message: Any) -> bytes:
     def plain(part: Any) -> Any:
         if not hasattr(part, "model_dump"):
             raise TypeError(f"it holds a {type(part).__name__}")
-        return part.model_dump(mode="json", by_alias=True, exclude_none=True)
+        unsent = getattr(part, "__api_exclude__", None)  # all as the SDKs do it
+        return part.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=unsent)
 
     if not (isinstance(message, dict) or hasattr(message, "model_dump")):
         raise UsageError(f"A message is a dict or an SDK's object, not a {type(message).__name__}.")

@@ -19,12 +19,15 @@ class Shape:
     """`system`, `user`, `model`, `result`, or `reasoning`, which needs the model's next item."""
     calls: list[str] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
+    resumes: bool = False
+    """Whether it has the result of a tool that the provider began to run in the message before."""
 
 
 class Format:
     name: str
     splits_turns = False
     """Whether one turn of the model is several items."""
+    opens_with_system = True
 
     def shape(self, message: Message) -> Shape:
         """Raises UsageError for a message that the provider would refuse."""
@@ -116,18 +119,20 @@ class OpenAIResponses(Format):
 
 class Anthropic(Format):
     name = "anthropic"
+    opens_with_system = False
 
     def shape(self, message: Message) -> Shape:
-        if message.get("role") == "system":
-            raise self._refusal("the system prompt is a parameter of the request")
-        role, blocks = self._role(message, "user", "assistant"), self._content(message)
+        role, blocks = self._role(message, "user", "assistant", "system"), self._content(message)
         if not message["content"] or not all(isinstance(block, dict) and "type" in block for block in blocks):
             raise self._refusal("its content is empty, or has a block with no type")
         calls = self._ids([block for block in blocks if block["type"] == "tool_use"], "id")
         results = self._ids([block for block in blocks if block["type"] == "tool_result"], "tool_use_id")
-        if results if role == "assistant" else calls:
+        if (calls and role != "assistant") or (results and role != "user"):
             raise self._refusal("only the assistant calls tools, and only the user gives their results")
-        return Shape("model" if role == "assistant" else "result" if results else "user", calls, results)
+        if role != "assistant":
+            return Shape("result" if results else role, results=results)
+        begun = [None, *(block.get("id") for block in blocks)]
+        return Shape("model", calls, resumes=any(block.get("tool_use_id") not in begun for block in blocks))
 
     def no_result(self, call_id: str, turn: list[Message]) -> Message:
         block = {"type": "tool_result", "tool_use_id": call_id, "content": NO_RESULT, "is_error": True}

@@ -54,10 +54,11 @@ def left_open(exchanges: Sequence[Exchange], shape: Shape) -> list[str]:
 
 def extend(exchanges: list[Exchange], said: Said, dialect: Format) -> None:
     last, shape = exchanges[-1] if exchanges else None, said.shape
+    joins = shape.resumes or (dialect.splits_turns and _is_models(said))
     if last and shape.results:
         last.unanswered = left_open(exchanges, shape)
         last.results.append(said)
-    elif dialect.splits_turns and last and not last.results and _is_models(last.turn[0]) and _is_models(said):
+    elif joins and last and not last.results and _is_models(last.turn[0]):
         last.turn.append(said)
         last.unanswered += shape.calls
     else:
