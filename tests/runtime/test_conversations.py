@@ -270,3 +270,164 @@ def test_a_rewind_leaves_what_an_earlier_run_of_the_same_id_said(sync_project):
         sync_project.call("second")
         client.rewind("r", 1)
         assert starts(client.conversation("ann")) == ["Be kind", "first", "reply 1"]
+
+
+TALK = """
+@app.workflow
+async def talk(chat):
+    await exchange(chat, "inner")
+    return chat
+
+@app.effect"""
+
+
+def write_with_child(project, *lines):
+    write(project, *lines)
+    project.edit("\n@app.effect", TALK)
+
+
+@pytest.mark.parametrize("use", ["await model(chat)", "chat.window()", "chat.messages()", "chat.is_empty"])
+def test_one_that_a_child_has_added_to_is_refused_wherever_it_is_used(project, use):
+    write_with_child(project, 'chat = waypost.Conversation("anthropic")', "await talk(chat)", use)
+    with pytest.raises(waypost.RunFailed, match="return it from the child"):
+        project.call()
+    assert len(notes("windows")) == 1
+
+
+def test_a_child_that_is_retried_still_returns_its_conversation(project):
+    write_with_child(project, 'return len((await talk(waypost.Conversation("anthropic"))).messages())')
+    project.edit("    return chat\n", "    await lookup()\n    return chat\n")
+    project.edit("\n@app.effect", LOOKUP)
+    with pytest.raises(waypost.RunFailed, match="ZeroDivisionError"):
+        project.call()
+    assert project.call() == 2
+
+
+def test_a_replay_does_not_let_an_outdated_copy_replace_what_a_child_said(project):
+    write_with_child(
+        project,
+        CONTINUED[0],
+        "await talk(chat)",
+        'await waypost.receive("go")',
+        'chat.append({"role": "user", "content": "outer"})',
+    )
+    project.waits()
+    with project.client() as client:
+        client.send("r", "go", 1)
+        assert "return it from the child" in project.blocks("diverged")
+        assert starts(client.conversation("ann")) == ["inner", "reply 1"]
+
+
+def test_code_that_diverges_and_is_restored_costs_a_loop_none_of_its_messages(project):
+    write(project, *(line.replace("$CHAT", "state[0]") for line in LOOP))
+    project.edit("budget=700)", 'budget=700)\n    outer.append({"role": "system", "content": "Be kind."})')
+    project.run(exits=KILLED)
+    project.edit("Be kind.", "Be terse.")
+    project.blocks("diverged")
+    project.edit("Be terse.", "Be kind.")
+    assert starts(project.call())[1::2] == [f"ask {n}" for n in range(12)]
+
+
+def test_a_rewind_replaces_what_was_appended_after_a_child_from_other_branches(project):
+    write_with_child(
+        project,
+        'chat = await talk(waypost.Conversation("anthropic"))',
+        "chat.append(*await together(lambda: model(chat)))",
+        "return chat.messages()",
+    )
+    project.call()
+    with project.client() as client:
+        client.rewind("r", "model")
+    assert starts(project.call()) == ["inner", "reply 1", "reply 3"]
+
+
+def test_a_retried_run_whose_child_had_opened_the_conversation_leaves_later_messages_alone(project):
+    write(project, "chat = await opened()", 'if text == "fail": await lookup()', "await exchange(chat, text)")
+    project.edit("\n@app.effect", f"\n@app.workflow\nasync def opened():\n    {CONTINUED[0]}\n    return chat{LOOKUP}")
+    with pytest.raises(waypost.RunFailed):
+        project.call("fail")
+    project.call("hi", run="next")
+    with pytest.raises(waypost.RunFailed, match="run next has it"):
+        project.call("fail")
+    with project.client() as client:
+        assert starts(client.conversation("ann")) == ["hi", "reply 1"]
+
+
+def test_threads_that_race_to_make_conversations_are_refused(sync_project):
+    make = 'waypost.Conversation("anthropic")'
+    write(sync_project, f"{make}, await together(lambda: ({make}, {make}))")
+    sync_project.call(run="alone")
+    write(sync_project, f"await together(lambda: {make}, lambda: {make})")
+    with pytest.raises(waypost.RunFailed, match="before the threads start"):
+        sync_project.call()
+
+
+@pytest.mark.parametrize("position", [0, 19], ids=["read by open", "read by append"])
+def test_a_damaged_entry_blocks_the_run_until_it_is_mended(project, position):
+    def shift(by):
+        with project.client() as client:
+            sql = "UPDATE waypost_entries SET head = " + by + " WHERE position = ?"
+            client._store.write(lambda tx: tx.execute(sql, (position,)))
+
+    write(project, 'chat = await waypost.Conversation.open("ann", "anthropic")', *["await exchange(chat, 'hi')"] * 12)
+    project.call(run="first")
+    shift("'x' || head")
+    assert f"entry {position} of the conversation is damaged" in project.blocks("undecodable")
+    shift("substr(head, 2)")
+    project.call()
+
+
+def test_messages_that_come_during_a_compaction_push_none_out_unsummarised(async_project):
+    write(
+        async_project,
+        'chat = waypost.Conversation("anthropic", budget=900)',
+        'chat.append(*({"role": "user", "content": f"<{n}>" + " word" * 20} for n in range(30)))',
+        "fitting = asyncio.create_task(chat.fit(summarise))",
+        "await asyncio.sleep(0)",
+        'chat.append({"role": "user", "content": "<30>"})',
+        "await fitting",
+        "return chat.window()",
+    )
+    seen = str([async_project.call(), notes("summaries")])
+    assert [n for n in range(31) if f"<{n}>" not in seen] == []
+
+
+def test_a_long_message_is_summarised_to_its_end_and_inline_data_is_not(sync_project):
+    write(
+        sync_project,
+        'chat = waypost.Conversation("openai-chat", budget=900)',
+        'image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 9000}}',
+        'chat.append({"role": "user", "content": [image, {"type": "text", "text": "é wörd " * 250 + "order W7"}]})',
+        'await exchange(chat, "well?")',
+    )
+    sync_project.call()
+    asked = "".join(request.partition("Messages:\n")[2] for request in notes("summaries"))
+    assert (asked.count("é wörd "), "order W7" in asked, "QUJD" in asked) == (250, True, False)
+
+
+def test_what_is_noted_or_appended_while_a_waiting_run_unwinds_is_refused(project):
+    write(
+        project,
+        'chat = waypost.Conversation("anthropic")',
+        'try: await waypost.receive("go")',
+        "except BaseException:",
+        '    for late in (lambda: waypost.notes.assume("x"), lambda: chat.append({"role": "user", "content": "x"})):',
+        '        try: note("late", late())',
+        "        except BaseException: pass",
+    )
+    project.waits()
+    assert notes("late") == []
+
+
+def test_a_rewind_takes_back_what_followed_an_open_on_another_branch(project):
+    write(
+        project,
+        'async def opened(): return await waypost.Conversation.open("ann", "anthropic")',
+        "[chat] = await together(opened)",
+        'await exchange(chat, "hi")',
+        "return chat.messages()",
+    )
+    project.call()
+    with project.client() as client:
+        client.rewind("r", 1)
+    assert starts(project.call()) == ["hi", "reply 2"]

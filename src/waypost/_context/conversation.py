@@ -2,7 +2,9 @@
 
 import functools
 import json
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -30,6 +32,8 @@ from waypost._values import blobs
 
 _MOST_OVERFLOWS = 4
 _MOST_SYSTEM_MESSAGES = 16
+
+_last_made: ContextVar[str | None] = ContextVar("waypost.conversation_key", default=None)
 
 
 @dataclass
@@ -60,12 +64,7 @@ class Conversation:
     def __init__(self, format: str, *, budget: int | None = None) -> None:
         branch = context.in_workflow("waypost.Conversation")
         execution, dialect = branch.execution, formats.named(format)
-        with execution.lock:  # it is known as a call would be, by where it comes
-            count = execution.replay.count(Request(Kind.VALUE, "conversation", "", branch.scope, branch.after))
-        key, header = (
-            conversations.key_of(execution.run_id, branch.scope, branch.after, count),
-            Header(dialect.name, execution.run_id),
-        )
+        key, header = _new_key(branch), Header(dialect.name, execution.run_id)
         self._mark = _Mark(key, dialect.name, _budget(budget))
         self._grouped: list[Exchange] | None = None
         self._changed_in = ""
@@ -80,7 +79,19 @@ class Conversation:
         return restored
 
     def _save(self) -> dict[str, Any]:
+        self._check_current()
         return asdict(self._mark)
+
+    def _check_current(self) -> None:
+        here = context.place.get()
+        if isinstance(here, context.Branch) and not logs.replays_changes(here, self._changed_in):
+            raise UsageError(logs.OUTDATED)
+
+    def _note_change(self, branch: context.Branch) -> None:
+        branch.execution.check()
+        if not branch.scope.startswith(self._changed_in):  # a replay skips that scope, and what it changed
+            raise UsageError(logs.OUTDATED)
+        self._changed_in = branch.scope
 
     @classmethod
     async def open(cls, id: str, format: str, *, budget: int | None = None, ttl: Duration | None = None) -> Self:
@@ -104,6 +115,7 @@ class Conversation:
 
     @property
     def is_empty(self) -> bool:
+        self._check_current()
         return not self._mark.length
 
     def append(self, *messages: Any) -> None:
@@ -126,14 +138,14 @@ class Conversation:
                     windows.extend(self._exchanges(), said, dialect)
 
     def _add(self, branch: context.Branch, kind: str, text: bytes) -> None:
-        if not branch.scope.startswith(self._changed_in):  # a replay skips that scope, and what it appended
-            raise UsageError(logs.OUTDATED)
-        mark, self._changed_in = self._mark, branch.scope
+        self._note_change(branch)
+        mark = self._mark
         entry = Entry(mark.length, kind, conversations.head_after(mark.head, text), text)
         logs.of(branch.execution, mark.key).append(branch, entry)
         mark.length, mark.head = mark.length + 1, entry.head
 
     def _read(self, first: int, stop: int, *, keep: bool = True) -> list[Entry]:
+        self._check_current()
         execution = _execution()
         log = logs.of(execution, self._mark.key)
         with log.lock:
@@ -200,14 +212,15 @@ class Conversation:
     async def _ask(
         self, driver: Driver, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], summarise: Any
     ) -> Outcome:
-        execution, mark = context.in_workflow("Conversation.ask").execution, self._mark
+        branch, mark = context.in_workflow("Conversation.ask"), self._mark
         step, summarise = _step(step, "The first argument", driver), _step(summarise, "summarise", driver)
         for overflows in range(_MOST_OVERFLOWS + 1):
             await self._fit(driver, summarise, mark.budget)
             self.window()  # a budget that is too small is refused before a model is paid
             outcome = await driver.invoke(functools.partial(step, self, *args, **kwargs))
-            if overflows == _MOST_OVERFLOWS or execution.class_of(outcome.error) != ErrorClass.CONTEXT_OVERFLOW:
+            if overflows == _MOST_OVERFLOWS or branch.execution.class_of(outcome.error) != ErrorClass.CONTEXT_OVERFLOW:
                 break
+            self._note_change(branch)
             mark.budget = max(1, tokens.in_value(self.window()) * 2 // 3)  # the provider counts otherwise than we do
         return outcome
 
@@ -234,7 +247,7 @@ class Conversation:
         kept = min(max(1, len(windows.tail(exchanges, dialect, room // 2))), len(exchanges) - 1)
         latest = sum(windows.size(exchange, dialect, short=True) for exchange in exchanges[-kept:])
         most_tokens = max(0, min(room // 4, room - latest))
-        text = (self._summary() or {}).get("text", "")
+        text, start = (self._summary() or {}).get("text", ""), exchanges[-kept].position  # before others can append
         for part in summaries.transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
             answer = (
                 await driver.invoke(functools.partial(summarise, summaries.request(text, part, most_tokens)))
@@ -242,12 +255,28 @@ class Conversation:
             if not isinstance(answer, str):
                 raise UsageError(f"summarise must return text, and returned a {type(answer).__name__}.")
             text = tokens.cut(answer, most_tokens)
-        summary = {"text": text, "pinned": pinned, "start": exchanges[-kept].position}
+        summary = {"text": text, "pinned": pinned, "start": start}
         log = logs.of(branch.execution, mark.key)
         with log.lock:
-            log.release(mark.start, summary["start"])
+            log.release(mark.start, start)
             self._add(context.in_workflow("Conversation.fit"), SUMMARY, blobs.serialise(summary))
-            mark.summary, mark.start, self._grouped = mark.length - 1, summary["start"], None
+            mark.summary, mark.start, self._grouped = mark.length - 1, start, None
+
+
+def _new_key(branch: context.Branch) -> str:
+    """A conversation is known as a call would be, by where it comes. Threads come in no order that a replay keeps."""
+    execution, lane = branch.execution, context.lane()
+    with execution.lock:
+        count = execution.replay.count(Request(Kind.VALUE, "conversation", "", branch.scope, branch.after))
+    key_at = functools.partial(conversations.key_of, execution.run_id, branch.scope, branch.after)
+    in_side_thread = isinstance(lane, threading.Thread) and lane is not branch.trunk
+    if in_side_thread and count and _last_made.get() != key_at(count - 1):
+        raise UsageError(
+            "Two threads made a conversation at the same point of the run, and a replay could not tell them apart. "
+            "Make them before the threads start, or each in a child workflow."
+        )
+    _last_made.set(key := key_at(count))
+    return key
 
 
 def _execution() -> Execution:
@@ -290,6 +319,19 @@ def _text_of(message: Any) -> bytes:
     return encoded
 
 
+def _stored_mark(tx: Transaction, key: str, dialect: formats.Format) -> _Mark:
+    mark = _Mark(key, dialect.name, None)
+    if last := conversations.last(tx, key):
+        mark.length, mark.head = last.position + 1, last.head
+    for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
+        if entry.kind != MESSAGE or dialect.shape(blobs.parse(entry.text)).side != "system":
+            break
+        mark.system = mark.start = mark.system + 1
+    if summary := conversations.last(tx, key, SUMMARY):
+        mark.summary, mark.start = summary.position, blobs.parse(summary.text)["start"]
+    return mark
+
+
 async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl: Duration | None) -> dict[str, Any]:
     branch = context.in_workflow("Conversation.open")
     if not isinstance(name, str) or not 0 < len(name) <= MAX_ID_CHARACTERS:
@@ -311,22 +353,22 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
             raise Conflict(
                 f"Run {other.id} has the conversation {name!r} and is {other.status}; serial_by= makes runs take turns."
             )
-        mark = _Mark(key, dialect.name, None)
-        if last := conversations.last(tx, key):
-            mark.length, mark.head = last.position + 1, last.head
+        mark = _stored_mark(tx, key, dialect)
         opened_at = header.opened_at if header and header.run == run_id else mark.length
         conversations.take(tx, key, app, name, Header(dialect.name, run_id, opened_at), ttl_seconds)
-        for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
-            if entry.position == mark.system and entry.kind == MESSAGE:
-                mark.system = mark.start = mark.system + (dialect.shape(blobs.parse(entry.text)).side == "system")
-        if summary := conversations.last(tx, key, SUMMARY):
-            mark.summary, mark.start = summary.position, blobs.parse(summary.text)["start"]
         return asdict(mark)
 
+    def look(tx: Transaction) -> None:
+        header = conversations.header(tx, key)
+        if header and header.format == dialect.name:
+            _stored_mark(tx, key, dialect)
+
+    logs.verified(branch.execution, look)  # damage that `work` came upon would undo all that is in its commit
     fields: dict[str, Any] = await recorded(driver, branch, "conversation.open", {"id": name}, work)
     # A run that is retried or rewound must not act on a conversation that has gone on without it.
     header = branch.execution.read(lambda tx: conversations.header(tx, key))
     if header is None or header.run != run_id:
         since = f"run {header.run} has gone on with it" if header else "it has been erased"
         raise Conflict(f"Run {run_id} cannot go back to the conversation {name!r}: {since}.")
+    logs.of(branch.execution, key).opened = branch.scope, context.in_workflow("Conversation.open").after
     return fields | {"budget": budget}

@@ -1,15 +1,22 @@
 """One execution's view of a conversation's log. An append never waits: it goes with the run's next commit."""
 
 import functools
+import re
 import threading
+from typing import NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-from waypost._errors import Undecodable, UsageError
+from waypost._errors import Conflict, Undecodable, UsageError
+from waypost._journal.states import Reason, State
 from waypost._runtime.context import Branch
+from waypost._runtime.drivers import BLOCKING
 from waypost._runtime.execution import Execution
-from waypost._store import conversations
+from waypost._store import calls, conversations
 from waypost._store.conversations import Entry
+from waypost._store.transaction import Work
 from waypost._values import blobs
+
+T = TypeVar("T")
 
 OUTDATED = (
     "This conversation has been added to in a child or a pass of a loop. Keep it in the loop's state, or return it "
@@ -26,9 +33,32 @@ def of(execution: Execution, key: str) -> "Log":
         return _logs.setdefault(execution, {}).setdefault(key, Log(key))
 
 
+def verified(execution: Execution, work: Work[T]) -> T:
+    """Reads entries, or blocks the run."""
+    try:
+        return execution.read(work)
+    except Undecodable as error:
+        _block(execution, Reason.UNDECODABLE, str(error))
+
+
+def _block(execution: Execution, reason: Reason, why: str) -> NoReturn:
+    BLOCKING.run(execution.block(BLOCKING, reason, {"why": why}))
+
+
+def replays_changes(branch: Branch, scope: str) -> bool:
+    """Whether a replay that comes to this place has been through `scope`, or gets the result that it hands over."""
+    if branch.scope.startswith(scope):
+        return True
+    execution, inner = branch.execution, re.fullmatch(rf"{branch.scope}(\d+)/(p\d+/)?", scope)
+    call = execution.read(lambda tx: calls.get(tx, execution.run_id, int(inner[1]))) if inner else None
+    return call is not None and call.state is not State.DONE
+
+
 class Log:
     def __init__(self, key: str) -> None:
         self.lock = threading.RLock()
+        self.opened = "", 0
+        """The scope and the number of its latest `open`."""
         self._key = key
         self._held: dict[int, Entry] = {}
         """The entries that are in use, which may not be committed yet."""
@@ -41,10 +71,10 @@ class Log:
         found = self._held if keep else self._held.copy()
         if missing := [position for position in range(first, stop) if position not in found]:
             read = functools.partial(conversations.entries, key=self._key, first=missing[0], stop=missing[-1] + 1)
-            for entry in execution.read(read):
+            for entry in verified(execution, read):
                 found.setdefault(entry.position, entry)
             if not found.keys() >= set(missing):
-                raise Undecodable("the conversation has been erased")
+                _block(execution, Reason.UNDECODABLE, "messages of its conversation have been erased")
         return [found[position] for position in range(first, stop)]
 
     def release(self, first: int, stop: int) -> None:
@@ -57,17 +87,44 @@ class Log:
         if entry.position < self._length:
             raise UsageError(OUTDATED)
         if self._recorded is None:
+            self._check_owner(execution, entry.position)
             self._recorded = execution.read(lambda tx: conversations.heads(tx, key, entry.position))
-        if self._recorded.pop(entry.position, None) != entry.head:
+        if (recorded := self._recorded.pop(entry.position, None)) != entry.head:
+            if recorded:
+                self._check_replaceable(branch, entry.position)
+            after = self._after(branch)
             source, text = _source(execution, entry.text)
             value = conversations.packed(entry.text, text)
             if not self._has_added:  # what is there from here on belongs to another branch of the history
                 execution.unsaved.append(lambda tx: conversations.cut(tx, key, entry.position))
             execution.unsaved.append(
-                lambda tx: conversations.add(tx, key, entry, execution.run_id, branch.after, source, value)
+                lambda tx: conversations.add(tx, key, entry, execution.run_id, after, source, value)
             )
             self._recorded, self._has_added = {}, True
         self._held[entry.position], self._length = entry, entry.position + 1
+
+    def _after(self, branch: Branch) -> int:
+        scope, opening = self.opened  # perhaps by another task, whose calls this branch does not come after
+        after = max(branch.after, opening if scope == branch.scope else 0)
+        return -after if re.search(rf"(^|/){after}/([a-z]\d+/)?$", branch.scope) else after
+
+    def _check_owner(self, execution: Execution, length: int) -> None:
+        """The `open` that would have said so may be in a scope that the replay skips, or in another run."""
+        header = execution.read(lambda tx: conversations.header(tx, self._key))
+        if header.run != execution.run_id if header else length:  # a new one has no header until the next commit
+            since = f"run {header.run} has it" if header and header.run else "it is no run's any more"
+            raise Conflict(f"Run {execution.run_id} cannot add to this conversation: {since}.")
+
+    def _check_replaceable(self, branch: Branch, position: int) -> None:
+        """What a finished scope has appended, no replay appends again."""
+        if branch.execution.read(
+            lambda tx: conversations.is_tail_from_elsewhere(tx, self._key, position, branch.scope)
+        ):
+            why = (
+                f"the replay appended another message {position} to a conversation that went on in a child or a loop; "
+                "unless the code has changed, keep it in the loop's state or return it from the child"
+            )
+            _block(branch.execution, Reason.DIVERGED, why)
 
 
 def _source(execution: Execution, text: bytes) -> tuple[int | None, bytes | None]:

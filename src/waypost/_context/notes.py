@@ -21,6 +21,7 @@ def _write(name: str, *texts: str) -> str:
         raise UsageError(f"A note has at most {_MAX_CHARACTERS} characters.")
     request = branch.request(Kind.NOTE, name, codec.digest({"texts": list(texts)}))
     with execution.lock:
+        execution.check()
         call = execution.replay.claim(request)
         if call is None:
             call = request.call(execution.lease.next_number(), State.DONE, execution.environment.now())

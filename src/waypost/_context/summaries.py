@@ -1,6 +1,7 @@
 """The texts of a compaction: what is to be summarised, what is pinned, and the message that stands in for the rest."""
 
 import json
+import re
 
 from waypost._context import formats, windows
 from waypost._context.formats import Message
@@ -10,6 +11,9 @@ from waypost._runtime.execution import Execution
 from waypost._store import calls, conversations
 from waypost._store.transaction import Transaction
 
+_INLINE_DATA = re.compile(r"[A-Za-z0-9+/=_-]{1000,}")
+"""Images, files, signatures and encrypted reasoning, which no model can read as text."""
+
 
 def message(text: str, pinned: str) -> Message:
     pinned = pinned and f"As things stood when this summary was written:\n\n{pinned}"
@@ -18,15 +22,17 @@ def message(text: str, pinned: str) -> Message:
 
 def transcripts(exchanges: list[Exchange], dialect: formats.Format, room: int) -> list[str]:
     """In parts that a model with the same window can take."""
-    parts, size = [""], 0
+    lines = []
     for exchange in exchanges:
         for said in windows.rendered(exchange, dialect, short=windows.size(exchange, dialect, short=False) > room):
-            line = tokens.cut(json.dumps(said, ensure_ascii=False), room) + "\n"
-            if size and size + tokens.in_text(line) > room:
-                parts.append("")
-                size = 0
-            parts[-1] += line
-            size += tokens.in_text(line)
+            lines += tokens.split(_INLINE_DATA.sub("…", json.dumps(said, ensure_ascii=False)) + "\n", room)
+    parts, size = [""], 0
+    for line in lines:
+        if size and size + tokens.in_text(line) > room:
+            parts.append("")
+            size = 0
+        parts[-1] += line
+        size += tokens.in_text(line)
     return parts
 
 

@@ -1,5 +1,6 @@
 """An estimate of tokens that errs high. Replays depend on it, so it is part of the stored format."""
 
+import codecs
 from typing import Any
 
 BYTES_PER_TOKEN = 3
@@ -21,6 +22,12 @@ def in_value(value: Any) -> int:
             return _PER_IMAGE
         return sum(_PER_PART + in_value(part) for part in value.values())
     return sum(map(in_value, value)) if isinstance(value, list) else 1
+
+
+def split(text: str, most: int) -> list[str]:
+    """Pieces of about `most` tokens."""
+    whole, width = text.encode(), most * BYTES_PER_TOKEN
+    return list(codecs.iterdecode((whole[at : at + width] for at in range(0, len(whole), width)), "utf-8"))
 
 
 def cut(text: str, most: int) -> str:

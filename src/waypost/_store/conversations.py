@@ -102,7 +102,7 @@ def heads(tx: Transaction, key: str, first: int) -> dict[int, str]:
 def last(tx: Transaction, key: str, kind: str | None = None) -> Entry | None:
     sql = "SELECT max(position) FROM waypost_entries WHERE conversation = ? AND kind = coalesce(?, kind)"
     (position,) = tx.execute(sql, (key, kind)).fetchone()
-    return None if position is None else entries(tx, key, position, position + 1)[0]
+    return None if position is None else next(iter(entries(tx, key, position, position + 1)), None)
 
 
 def runs_in(tx: Transaction, key: str) -> list[str]:
@@ -119,7 +119,7 @@ def packed(text: bytes, source: bytes | None) -> bytes:
 
 
 def add(tx: Transaction, key: str, entry: Entry, run_id: str, after: int, source: int | None, value: bytes) -> None:
-    """`after` is the call that came before it on its branch."""
+    """`after` is the call that came before it on its branch, negated if that call began the scope it is added in."""
     sql = "INSERT INTO waypost_entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
     tx.execute(sql, (key, entry.position, entry.kind, entry.head, run_id, after, source, value))
 
@@ -128,12 +128,25 @@ def cut(tx: Transaction, key: str, first: int) -> None:
     tx.execute("DELETE FROM waypost_entries WHERE conversation = ? AND position >= ?", (key, first))
 
 
+def is_tail_from_elsewhere(tx: Transaction, key: str, first: int, scope: str) -> bool:
+    """Whether an entry from `first` on was added in a scope that stands, or was pruned, and is not around `scope`."""
+    sql = (
+        "SELECT DISTINCT entry.after, call.scope FROM waypost_entries AS entry LEFT JOIN waypost_calls AS call "
+        "ON call.run = entry.run AND call.number = abs(entry.after) WHERE conversation = ? AND entry.position >= ? "
+        "AND entry.after != 0 AND set_aside IS NULL AND coalesce(excused, 0) = 0"
+    )
+    return any(
+        theirs is None or not scope.startswith(f"{theirs}{-after}/" if after < 0 else theirs)
+        for after, theirs in tx.execute(sql, (key, first)).fetchall()
+    )
+
+
 def take_back(tx: Transaction, run_id: str, numbers: Collection[int]) -> None:
     """Removes what followed these calls, unless a later run has built on it."""
     owned = tx.execute("SELECT id, opened_at FROM waypost_conversations WHERE run = ? ORDER BY id", (run_id,))
     for key, opened_at in owned.fetchall():
         sql = "SELECT position, after FROM waypost_entries WHERE conversation = ? AND position >= ? ORDER BY position"
-        if tail := [position for position, after in tx.execute(sql, (key, opened_at)) if after in numbers]:
+        if tail := [position for position, after in tx.execute(sql, (key, opened_at)) if abs(after) in numbers]:
             cut(tx, key, tail[0])
 
 
