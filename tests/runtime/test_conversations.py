@@ -431,3 +431,29 @@ def test_a_rewind_takes_back_what_followed_an_open_on_another_branch(project):
     with project.client() as client:
         client.rewind("r", 1)
     assert starts(project.call()) == ["hi", "reply 2"]
+
+
+def test_a_retry_leaves_the_conversation_of_a_child_that_finished_beside_the_failure(async_project):
+    both = "found, chat = await asyncio.gather(look_up(), side(), return_exceptions=True)"
+    write(async_project, both, "if found != 1: raise found", "return len(chat.messages())")
+    side = """
+@app.step
+async def look_up(): return 1 / (not first_time("looked"))
+
+@app.step
+async def flaky():
+    await until("looked")
+    raise KeyError
+
+@app.workflow
+async def side():
+    chat = waypost.Conversation("anthropic")
+    try: await flaky()
+    except KeyError: await exchange(chat, "hi")
+    return chat
+
+@app.effect"""
+    async_project.edit("\n@app.effect", side)
+    with pytest.raises(waypost.RunFailed):
+        async_project.call()
+    assert async_project.call() == 2

@@ -15,6 +15,7 @@ def _field(chunk: Any, name: str) -> Any:
 
 def ended_early(chunks: Sequence[Any]) -> bool:
     """False for chunks that are not those of OpenAI or Anthropic."""
+    chunks = [_field(chunk, "chunk") if _field(chunk, "type") == "chunk" else chunk for chunk in chunks]  # .stream()'s
     if any(_field(chunk, "object") == "chat.completion.chunk" for chunk in chunks[:2]):
         return not any(_field(choice, "finish_reason") for chunk in chunks for choice in _field(chunk, "choices") or ())
     opening = _field(chunks[0], "type") if chunks else None
