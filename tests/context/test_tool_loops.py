@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import re
+import time
 
 import pytest
 
 import waypost
+from waypost._context.tools import Callee
 
 from support.pairing import CHECKS
 from support.project import KILLED, finish
@@ -133,3 +136,68 @@ def test_a_receipt_is_kept_when_another_call_of_its_turn_fails(project, model):
         assert "W1 5" in str(client.conversation("ann")[-1])
         client.rewind("r", "pay")
         assert "W1 5" not in str(client.conversation("ann"))
+
+
+def with_def_tools(project, *, pay, look="return order"):
+    """Replaces the tools with plain `def`s, whatever the colour of the client."""
+    tools = f"""
+@app.step
+def look(order: str) -> str: {look}
+
+@app.effect(needs_approval=lambda cents: cents > 1000)
+def send(cents: int) -> str: {pay}
+
+tools = [look, send, get_order, crash]
+"""
+    project.edit("tools = [get_order, pay, crash, *waypost.notes.tools]", tools)
+
+
+def results_sent(model):
+    return re.findall(r"receipt-\w+", last_sent(model))
+
+
+def test_def_tools_of_one_turn_run_in_parallel_and_replay(project, model):
+    meet = "note('begun'); until_sync(lambda: len(notes('begun')) >= 4, 5)"
+    with_def_tools(project, look=f"{meet}; return order", pay=f"{meet}; return note('bank', f'receipt-{{cents}}')")
+    sends = [("send", {"cents": cents}) for cents in (1, 2, 2)]
+    model.script = [[*sends, ("look", {"order": "W1"}), LOOK], [("crash", {})], "Done."]
+    project.run(exits=KILLED)
+    assert (project.call(), len(notes("begun")), len(model.requests)) == ("Done.", 4, 3)
+    assert results_sent(model) == sorted(notes("bank")) == ["receipt-1", "receipt-2", "receipt-2"]
+
+
+def test_a_lone_def_tool_leaves_the_event_loop_free_and_can_be_rewound(project, model):
+    with_def_tools(project, pay="note('begun'); until_sync('go', 5); return 'receipt-1'")
+    project.edit('waypost.Conversation("', 'await waypost.Conversation.open("ann", "')
+    project.edit(
+        "return await agent(chat)",
+        """async def release(): await until("begun"); note("go")
+    return (await together(lambda: agent(chat), release))[0]""",
+    )
+    model.script = [[("send", {"cents": 1})], "Done."]
+    assert project.call() == "Done."
+    with project.client() as client:
+        client.rewind("r", "send")
+        assert "receipt-1" not in str(client.conversation("ann"))
+
+
+def test_equal_def_calls_keep_their_own_results_whichever_thread_is_quicker(project, model, monkeypatch):
+    with_def_tools(project, pay="return note('bank', 'receipt-' + waypost.idempotency_key()[:8])")
+    model.script = [[("send", {"cents": 1})] * 2, [("crash", {})], "Done."]
+    project.run(exits=KILLED)
+    before, bound, delays = results_sent(model), Callee.bound, [0, 0.2]
+    monkeypatch.setattr(Callee, "bound", lambda *given: time.sleep(delays.pop() if delays else 0) or bound(*given))
+    assert (project.call(), len(notes("bank"))) == ("Done.", 2)
+    assert results_sent(model)[:2] == before
+
+
+def test_def_tools_wait_for_approval_together(project, model):
+    with_def_tools(project, pay="return note('bank', f'receipt-{cents}')")
+    model.script = [[("send", {"cents": cents}) for cents in (2000, 3000, 1)], [("send", {"cents": 4000})], "Done."]
+    for expected in (2, 1):
+        waiting = project.waits()
+        assert len(waiting) == expected
+        for call in waiting:
+            project.approve(call)
+    assert (project.call(), len(notes("bank"))) == ("Done.", 4)
+    assert results_sent(model) == ["receipt-2000", "receipt-3000", "receipt-1", "receipt-4000"]

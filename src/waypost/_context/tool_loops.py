@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 import functools
 import json
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +16,8 @@ from waypost._context.notes import notes
 from waypost._context.providers import ToolCall
 from waypost._context.tools import Callee
 from waypost._errors import InvalidOutput, OutOfTurns, UsageError
+from waypost._journal.replay import Request
+from waypost._journal.states import Kind
 from waypost._policy.retries import whole_number
 from waypost._runtime import context
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
@@ -35,6 +38,42 @@ def fetch_message(message: int, offset: int = 0) -> str:
     text = json.dumps(chat.fetch(message), ensure_ascii=False)
     end = max(offset, 0) + min(_FETCHED_CHARACTERS, chat._mark.budget or _FETCHED_CHARACTERS)  # a third of its room
     return text[max(offset, 0) : end] + (f" [It goes on at offset {end}.]" if end < len(text) else "")
+
+
+class _Starting(context.Branch):
+    """A branch that tells when its first call has been counted."""
+
+    counted: threading.Event | None = None  # a copy made by `_replace` has none
+
+    def request(self, kind: Kind, name: str, digest: str = "") -> Request:
+        request = super().request(kind, name, digest)
+        if self.counted:
+            self.counted.set()
+        return request
+
+
+class _Threads:
+    """Starts calls in the model's order, as tasks start. That order is all that tells equal calls apart on a replay."""
+
+    def __init__(self, branch: context.Branch) -> None:
+        self._branch = branch
+        self._latest: threading.Event | None = None
+
+    def next(self, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Callable[[], Outcome]:
+        """A job for a thread, which the next such job waits for until it has made its call."""
+        earlier, starting = self._latest, _Starting(*self._branch)
+        counted = self._latest = starting.counted = threading.Event()
+
+        def job() -> Outcome:
+            try:
+                if earlier:
+                    earlier.wait()
+                context.place.set(starting)
+                return BLOCKING.run(work())
+            finally:
+                counted.set()
+
+        return job
 
 
 class ToolLoop:
@@ -131,23 +170,50 @@ class ToolLoop:
     async def _run_all(self, driver: Driver, chat: Conversation, calls: list[ToolCall]) -> list[Outcome]:
         """Every call gets to its end before any error is raised."""
         if len(calls) == 1:
-            return [await self._run(driver, chat, calls[0])]
+            return [await self._run_alone(driver, chat, calls[0])]
         branch = context.in_workflow(self._name)
-        reached = [branch.after]
+        reached, threads = [branch.after], _Threads(branch)
 
-        async def run(call: ToolCall) -> Outcome:
+        async def run(driver: Driver, call: ToolCall) -> Outcome:
             outcome = await self._run(driver, chat, call)
             reached.append(context.in_workflow(self._name).after)
             return outcome
 
         if driver is ASYNC:
-            outcomes = await asyncio.gather(*map(run, calls))
+            room = asyncio.Semaphore(_MOST_THREADS)
+
+            async def start(call: ToolCall) -> Outcome:
+                if not self._blocks(call):
+                    return await run(ASYNC, call)
+                async with room:
+                    return await ASYNC.offload(threads.next(functools.partial(run, BLOCKING, call)))
+
+            outcomes = await asyncio.gather(*map(start, calls))
         else:
             with ThreadPoolExecutor(min(len(calls), _MOST_THREADS)) as pool:
-                running = [pool.submit(contextvars.copy_context().run, BLOCKING.run, run(call)) for call in calls]
+                jobs = [threads.next(functools.partial(run, BLOCKING, call)) for call in calls]
+                running = [pool.submit(contextvars.copy_context().run, job) for job in jobs]
                 outcomes = [each.result() for each in running]
         branch.passed(max(reached))  # so that a rewind of any of them takes the results back
         return outcomes
+
+    async def _run_alone(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
+        if driver is BLOCKING or not self._blocks(call):
+            return await self._run(driver, chat, call)
+        branch = context.in_workflow(self._name)
+        on_trunk = context.lane() is branch.trunk
+
+        def in_thread() -> tuple[Outcome, int]:
+            if on_trunk:  # the thread only stands in for this task, and a run with branches is slower to suspend
+                context.place.set(branch._replace(trunk=context.lane()))
+            return BLOCKING.run(self._run(BLOCKING, chat, call)), context.in_workflow(self._name).after
+
+        outcome, reached = await driver.offload(in_thread)
+        branch.passed(reached)
+        return outcome
+
+    def _blocks(self, call: ToolCall) -> bool:
+        return (callee := self._callees.get(call.name)) is not None and callee.blocks
 
     async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
         """Its value is the text for the model, and whether that tells of a failure."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from waypost._context.providers import Tool
 from waypost._errors import Conflict, Denied, Rejected, Stale, UsageError
-from waypost._runtime.signatures import Signature
+from waypost._runtime.signatures import Signature, is_async
 from waypost._values import annotations, conversion, display, schemas
 from waypost._values.codec import Codec
 from waypost._values.encoding import Purpose, to_tree
@@ -31,6 +31,7 @@ class Callee:
         if needed := hidden.intersection(self._signature.required):
             raise UsageError(f"The tool {self.name} needs the unrecorded {min(needed)}, which no model can give.")
         self._names = [name for name in self._signature.names if name not in hidden and name != self._signature.spread]
+        self.blocks = not (is_own or is_async(function))
         self.refusals = (*_REFUSALS, *getattr(definition, "rejections", ()), *[UsageError] * is_own)
 
     @functools.cached_property
