@@ -14,6 +14,7 @@ def _reply(format, text, calls):
     calls = [(f"call_{n}", name, arguments) for n, (name, arguments) in enumerate(calls)]
     usage = {"input_tokens": 7, "output_tokens": 3}
     if format == "anthropic":
+        usage |= {"input_tokens": 1, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 2}
         uses = [{"type": "tool_use", "id": i, "name": name, "input": given} for i, name, given in calls]
         thought = {"type": "thinking", "thinking": "hm", "signature": "sealed"}
         return {"role": "assistant", "content": [thought, *(uses or [{"type": "text", "text": text}])], "usage": usage}

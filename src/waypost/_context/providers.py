@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from waypost._context.formats import Message
 
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
+
 
 class ToolCall(NamedTuple):
     id: str
@@ -21,6 +23,10 @@ class Tool(NamedTuple):
 
 def _plain(part: Any) -> Any:
     return part.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def _count(usage: Any, *names: str) -> int:
+    return sum(getattr(usage, name, 0) or 0 for name in names)
 
 
 class Provider:
@@ -49,8 +55,7 @@ class Provider:
 
     def tokens(self, response: Any) -> int:
         usage = response.usage
-        names = ("total_tokens",) if hasattr(usage, "total_tokens") else ("input_tokens", "output_tokens")
-        return sum(getattr(usage, name, 0) or 0 for name in names)
+        return _count(usage, "total_tokens") or _count(usage, "input_tokens", "output_tokens", *_CACHED)
 
 
 class OpenAIChat(Provider):
