@@ -12,7 +12,7 @@ from waypost._context.tools import Callee
 
 from support.pairing import CHECKS
 from support.project import KILLED, finish
-from support.provider import Provider
+from support.provider import Cut, Provider
 from support.world import note, notes
 
 AGENT = """
@@ -73,6 +73,7 @@ def model(request, project, monkeypatch):
     with contextlib.closing(Provider()) as provider:
         blanks = {"PACKAGE": package, "URL": provider.url, "FORMAT": request.param, "CREATE": CREATE[request.param]}
         project.write(AGENT, CLIENT="Async" * (project.colour != "def") + client, **blanks)
+        provider.format = request.param
         yield provider
     assert provider.faults == []
 
@@ -114,6 +115,31 @@ def test_an_overflow_is_compacted_and_the_notes_and_payments_stay(project, model
     assert (project.call(), notes("bank")) == ("Done.", ["W1 5"])
     assert model.overflows and model.summaries
     assert "Goal:\\n- Refund W1 only" in last_sent(model) and "pay(order=" in last_sent(model)
+
+
+@pytest.mark.parametrize("half", ["<tool_call>[", [("pay", {"order": "W1", "cents": 50})]], ids=["text", "call"])
+def test_a_window_that_fills_in_the_middle_of_an_answer_is_compacted(project, model, half):
+    model.script = [*[[LOOK]] * 12, Cut(half, written=30), [("crash", {})], "Done."]
+    project.run(exits=KILLED)
+    assert (project.call(), notes("bank"), len(model.requests)) == ("Done.", [], 15)
+    assert "Summary of the earlier conversation" in last_sent(model)
+
+
+def test_an_answer_that_is_cut_for_another_reason_compacts_nothing(project, model):
+    limit = {"openai-chat": "max_completion_tokens", "openai-responses": "max_output_tokens", "anthropic": "max_tokens"}
+    half = [("pay", {"order": "W1", "cents": 50})]
+    model.script = [Cut(half, written=4096), Cut(half, written=900, read=100), Cut("Un", 3, why="content_filter")]
+    assert project.call() == "Un"
+    project.edit("max_turns=30", f"{limit[model.format]}=30")
+    model.script = [Cut(half, written=30), Cut("Refun", written=29)]
+    assert (project.call(run="limited"), notes("bank"), model.summaries) == ("Refun", [], 0)
+
+
+@pytest.mark.parametrize("model", ["anthropic"], indirect=True)
+def test_anthropic_is_believed_when_it_says_that_the_window_filled(project, model):
+    half = Cut([("pay", {"order": "W1", "cents": 50})], written=4000, why="model_context_window_exceeded")
+    model.script = [*[[LOOK]] * 12, half, "Done."]
+    assert (project.call(), notes("bank")) == ("Done.", []) and model.summaries
 
 
 def test_a_stream_that_closes_early_is_not_taken_for_complete(project, model):

@@ -3,6 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from support.pairing import CHECKS
 
@@ -33,6 +34,26 @@ def _reply(format, text, calls):
     return {"output": output, "status": "completed", "usage": usage | {"total_tokens": 10}}
 
 
+class Cut(NamedTuple):
+    """A turn that stops early. `why` replaces the format's usual word for running out of tokens."""
+
+    turn: str | list
+    written: int
+    read: int = 10_000
+    why: str | None = None
+
+    def applied(self, format, reply):
+        usage = {"input_tokens": self.read, "output_tokens": self.written}
+        if format == "anthropic":
+            return reply | {"stop_reason": self.why or "max_tokens", "usage": usage}
+        total = {"total_tokens": self.read + self.written}
+        if format == "openai-responses":
+            details = {"reason": self.why or "max_output_tokens"}
+            return reply | {"status": "incomplete", "incomplete_details": details, "usage": usage | total}
+        reply["choices"][0]["finish_reason"] = self.why or "length"
+        return reply | {"usage": {"prompt_tokens": self.read, "completion_tokens": self.written} | total}
+
+
 _EVENTS = {
     "openai-chat": [
         {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": "Hel"}}]},
@@ -44,7 +65,7 @@ _EVENTS = {
 
 
 class Provider:
-    """Each item of `script` is a turn: text, or tools with their arguments. For a stream, a count of events."""
+    """Each item of `script` is a turn: text, tools with their arguments, or a Cut. For a stream, a count of events."""
 
     def __init__(self):
         self.script, self.requests, self.faults = [], [], []
@@ -84,8 +105,10 @@ class Provider:
             self.summaries += 1
             return 200, _reply(format, "So far, so good.", [])
         self.requests.append(request)
-        turn = self.script.pop(0)
-        return 200, _reply(format, turn, []) if isinstance(turn, str) else _reply(format, None, turn)
+        item = self.script.pop(0)
+        turn = item.turn if isinstance(item, Cut) else item
+        reply = _reply(format, turn, []) if isinstance(turn, str) else _reply(format, None, turn)
+        return 200, item.applied(format, reply) if isinstance(item, Cut) else reply
 
     def close(self):
         self._server.shutdown()

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from waypost._context.formats import Message
 
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_USUAL_LIMIT_TOKENS = 4096
 
 
 class ToolCall(NamedTuple):
@@ -52,6 +54,17 @@ class Provider:
     def was_cut_short(self, response: Any) -> bool:
         """Whether it ran out of tokens, so that its last call may have half its arguments."""
         raise NotImplementedError
+
+    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
+        """Whether it ran out of tokens for want of room that a compaction would make.
+
+        Servers have one word for that and for the limit on an answer, so it shows only in an answer well short of that
+        limit. With none given, the model's own is taken to be no lower than the usual one.
+        """
+        given, total = {**options, **(options.get("extra_body") or {})}, self.tokens(response)
+        limit = min((given[name] for name in _LIMITS if type(given.get(name)) is int), default=_USUAL_LIMIT_TOKENS)
+        read = _count(response.usage, "prompt_tokens") or _count(response.usage, "input_tokens", *_CACHED)
+        return self.was_cut_short(response) and 0 <= total - read < min(limit * 0.9, read)
 
     def tokens(self, response: Any) -> int:
         usage = response.usage
@@ -118,6 +131,10 @@ class OpenAIResponses(Provider):
     def was_cut_short(self, response: Any) -> bool:
         return bool(response.status == "incomplete")
 
+    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
+        reason = getattr(response.incomplete_details, "reason", None)
+        return reason == "max_output_tokens" and super().filled_the_window(response, options)
+
 
 class Anthropic(Provider):
     def send(
@@ -125,7 +142,7 @@ class Anthropic(Provider):
     ) -> Any:
         described = [{"name": name, "description": text, "input_schema": schema} for name, text, schema in tools]
         given = {name: value for name, value in {"tools": described, "system": system}.items() if value}
-        return client.messages.create(messages=messages, **{"max_tokens": 4096, **options}, **given)
+        return client.messages.create(messages=messages, **{"max_tokens": _USUAL_LIMIT_TOKENS, **options}, **given)
 
     def said(self, response: Any) -> list[Message]:
         return (
@@ -149,6 +166,9 @@ class Anthropic(Provider):
 
     def was_cut_short(self, response: Any) -> bool:
         return bool(response.stop_reason == "max_tokens")
+
+    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
+        return response.stop_reason == "model_context_window_exceeded" or super().filled_the_window(response, options)
 
 
 BY_FORMAT = {"openai-chat": OpenAIChat(), "openai-responses": OpenAIResponses(), "anthropic": Anthropic()}

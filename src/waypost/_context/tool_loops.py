@@ -18,6 +18,7 @@ from waypost._context.tools import Callee
 from waypost._errors import InvalidOutput, OutOfTurns, UsageError
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind
+from waypost._policy.classes import ErrorClass
 from waypost._policy.retries import whole_number
 from waypost._runtime import context
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
@@ -28,6 +29,7 @@ from waypost._values.codec import Codec
 
 _FETCHED_CHARACTERS = 4000
 _MOST_THREADS = 16
+_WINDOW_FILLED = "the model's context window filled in the middle of its answer"
 
 _chat: contextvars.ContextVar[Conversation] = contextvars.ContextVar("waypost.conversation")
 
@@ -105,7 +107,7 @@ class ToolLoop:
             raise UsageError(f"The tool {awaited[0]} is `async def`, so it needs an async client.")
         if len(self._callees) < len(callees):
             raise UsageError(f"Two tools of {name} have the same name.")
-        self._model = declare(self._coloured(self._answer), name=f"{name}.model")
+        self._model = declare(self._coloured(self._answer), name=f"{name}.model", classify=_classify)
         self._summarisers = {
             format: declare(self._coloured(functools.partial(self._summary, format)), name=f"{name}.summary.{format}")
             for format in providers.BY_FORMAT
@@ -132,6 +134,8 @@ class ToolLoop:
         tools, system = ([c.described for c in self._callees.values()], _value(self._system)) if working else ([], None)
         response = (await driver.invoke(lambda: provider.send(self._client, messages, tools, system, options))).unwrap()
         spend(tokens=provider.tokens(response))
+        if working and provider.filled_the_window(response, options):
+            raise InvalidOutput(_WINDOW_FILLED, provider.said(response))
         return response
 
     async def _answer(self, driver: Driver, chat: Conversation) -> list[Message]:
@@ -228,6 +232,10 @@ class ToolLoop:
         if isinstance(outcome.error, callee.refusals):
             return Outcome((f"It was not done. {type(outcome.error).__name__}: {outcome.error}", True))
         return outcome if outcome.error else Outcome((callee.text_of(outcome.value), False))
+
+
+def _classify(error: Exception) -> ErrorClass | None:
+    return ErrorClass.CONTEXT_OVERFLOW if isinstance(error, InvalidOutput) and str(error) == _WINDOW_FILLED else None
 
 
 def _value(given: Any) -> Any:
