@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import time
 
 import pytest
@@ -13,7 +14,7 @@ from waypost._context.tools import Callee
 from support.pairing import CHECKS
 from support.project import KILLED, finish
 from support.provider import Cut, Provider
-from support.world import note, notes
+from support.world import note, notes, until_sync
 
 AGENT = """
     import $PACKAGE
@@ -227,3 +228,15 @@ def test_def_tools_wait_for_approval_together(project, model):
             project.approve(call)
     assert (project.call(), len(notes("bank"))) == ("Done.", 4)
     assert results_sent(model) == ["receipt-2000", "receipt-3000", "receipt-1", "receipt-4000"]
+
+
+@pytest.mark.parametrize("others", [[], [LOOK]], ids=["alone", "among others"])
+def test_ctrl_c_lets_a_def_payment_finish_and_the_run_resumes(project, model, others):
+    with_def_tools(project, pay="note('begun'); until_sync('go'); return note('bank', 'receipt-1')")
+    model.script = [[("send", {"cents": 1}), *others], "Done."]
+    process = project.begin()
+    until_sync("begun")
+    process.send_signal(signal.SIGINT)
+    note("go")
+    process.communicate(timeout=60)
+    assert (project.call(), notes("bank"), results_sent(model)) == ("Done.", ["receipt-1"], ["receipt-1"])
