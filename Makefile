@@ -3,12 +3,13 @@ VENV ?= .venv
 TESTS ?= tests
 BIN := $(VENV)/bin
 SERVERS := .venv/servers
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
 # Looks where tests/support/servers.py does.
 installed = (for place in $(SERVERS)/bin /usr/lib/postgresql/*/bin /usr/sbin; do PATH="$$place:$$PATH"; done; \
 	command -v $(1) > /dev/null)
 
-.PHONY: demo test test-postgres lint bench pins servers pgbouncer pgvector
+.PHONY: demo test test-postgres lint bench pins servers pgbouncer pgvector mongodb
 
 demo: $(VENV)/product
 	@$(BIN)/waypost demo
@@ -40,12 +41,16 @@ servers:
 		|| echo "PostgreSQL is missing: install Debian's postgresql package, or install micromamba."
 
 $(SERVERS)/bin/postgres:
-	micromamba create --quiet --yes --prefix "$(abspath $(SERVERS))" --override-channels --channel conda-forge postgresql
+	$(CONDA) "$(abspath $(SERVERS))" postgresql
 
 pgvector: .venv/pgvector/bin/postgres
+mongodb: .venv/mongodb/bin/mongod
 
 .venv/pgvector/bin/postgres:
-	micromamba create --quiet --yes --prefix "$(abspath .venv/pgvector)" --override-channels --channel conda-forge postgresql pgvector
+	$(CONDA) "$(abspath .venv/pgvector)" postgresql pgvector
+
+.venv/mongodb/bin/mongod:
+	$(CONDA) "$(abspath .venv/mongodb)" mongodb
 
 # Needs root, for two libraries. Debian's package is only unpacked, because installing it starts a service.
 pgbouncer: servers

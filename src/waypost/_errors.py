@@ -78,6 +78,22 @@ class Unhealthy(WaypostError):
     """A loop's state failed its health check, and going back to the last healthy checkpoint has not helped."""
 
 
+class SourceError(WaypostError):
+    """A view's source cannot be reached, or cannot be captured as it is. The text says what to change."""
+
+
+class Lagging(WaypostError, TimeoutError):
+    """A view could not be read as fresh as was asked. `sources` are those that held it back."""
+
+    def __init__(self, message: str, sources: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.sources = list(sources)
+
+
+class EntityFailed(WaypostError):
+    """A view's function has raised on this entity, which has no value until its rows or the function change."""
+
+
 class RunStopped(WaypostError):
     """A run ended or paused without a result. `reason` is the word that `waypost explain` gives, if any."""
 

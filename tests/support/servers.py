@@ -18,7 +18,7 @@ from urllib.parse import quote
 import psycopg
 
 INSTALLED = Path(__file__).resolve().parents[2] / ".venv/servers"
-_APART = {"pgvector": "postgres"}
+_APART = {"pgvector": "postgres", "mongodb": "mongod", "mysql": "mysqld", "mariadb": "mariadbd"}
 """What `make NAME` installs in a prefix of its own, and its program."""
 
 _HOW_TO_GET = {

@@ -1,0 +1,1 @@
+"""Views: one current picture across systems of record, captured from their logs."""

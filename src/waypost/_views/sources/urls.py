@@ -1,0 +1,37 @@
+"""The source for a URL."""
+
+import importlib
+import re
+
+from waypost._errors import UsageError, missing_extra
+from waypost._views.sources.protocol import Source
+
+_SCHEMES = {
+    "sqlite": ("sqlite", "SQLiteSource"),
+    "postgresql": ("postgres", "PostgresSource"),
+    "postgres": ("postgres", "PostgresSource"),
+    "mysql": ("mysql", "MySQLSource"),
+    "mariadb": ("mysql", "MySQLSource"),
+    "mongodb": ("mongodb", "MongoSource"),
+    "mongodb+srv": ("mongodb", "MongoSource"),
+}
+"""The module, which is also the name of its extra, and the class."""
+
+
+def check(url: object, name: str) -> str:
+    scheme = re.match(r"([a-z+]{1,20})://", url) if isinstance(url, str) else None
+    if not scheme or scheme[1] not in _SCHEMES:  # the rest is not repeated, as it may hold a password
+        raise UsageError(
+            f"The source {name} needs a waypost.sources.Source, or a URL that starts postgresql://, mysql://, "
+            "mongodb:// or sqlite:///."
+        )
+    return scheme.string
+
+
+def source_at(url: str) -> Source:
+    module, cls = _SCHEMES[scheme := url.partition("://")[0]]
+    try:
+        source: Source = getattr(importlib.import_module(f"waypost._views.sources.{module}"), cls)(url)
+    except ImportError:
+        raise missing_extra(f"A {scheme}:// source", module) from None
+    return source
