@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,18 @@ def test_an_embedder_that_cannot_be_is_refused_when_it_is_declared(monkeypatch):
     monkeypatch.setattr("waypost._memory.embedding.find_spec", lambda name: importlib.util.find_spec(f"no_{name}"))
     with pytest.raises(waypost.UsageError, match=r"waypost\[memory\]"):
         app.memory("facts", embed="local")
+
+
+def test_an_embedder_that_hangs_is_left_alone_for_a_while(monkeypatch):
+    asked, release = [], threading.Event()
+    monkeypatch.setattr("waypost._memory.embedding._TIMEOUT_SECONDS", 0.05)
+    facts = waypost.App("test", store="memory:").memory(
+        "facts", embed=lambda t: asked.extend(t) or (release.wait() and of_texts(t))
+    )
+    for key in "ab":
+        facts.put_sync(SCOPE, key, "tea")
+    until_sync(lambda: asked)
+    assert (keys(facts.search_sync(SCOPE, "tea")), asked) == (["b", "a"], ["tea"])
+    monkeypatch.setattr("waypost._memory.embedding._TIMEOUT_SECONDS", 60)
+    release.set()
+    assert facts.index_sync() == 0

@@ -154,3 +154,20 @@ def test_memories_move_with_an_export_and_are_not_written_over_by_one(facts, app
         waypost.Client.import_("all.jsonl", url)
         with waypost.Client(url) as client:
             assert [hit.value for hit in client.search_memory("facts", ALICE, "tea")] == ["green tea"]
+
+
+def test_a_run_that_was_handed_the_words_by_an_emit_is_named_and_erased_too(sync_project):
+    agent = sync_project.load("""
+        facts = app.memory("facts")
+
+        @app.workflow(on="news")
+        def listen(text): return text
+
+        @app.workflow
+        def main(): return waypost.emit_sync("news", facts.get_sync(("a",), "k"))
+    """)
+    agent.facts.put_sync(("a",), "k", "tea")
+    [listener] = agent.main.run("r")
+    assert agent.facts.forget_sync(("a",), erase_runs=True) == waypost.Forgotten(1, ["r"], [listener])
+    agent.listen.resume(listener)
+    assert agent.facts.forget_sync(("a",), erase_runs=True) == waypost.Forgotten(0, [listener], [])

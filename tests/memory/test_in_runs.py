@@ -152,3 +152,15 @@ def test_a_memory_in_another_store_is_for_steps(sync_project):
     with pytest.raises(waypost.RunFailed, match="not in the store of run r; use it from a step"):
         sync_project.call()
     assert sync_project.states() == [("learn", "done")]
+
+
+@pytest.mark.parametrize("trouble", ["die_once()", "1 / (not first_time('failed'))"])
+def test_a_rewind_retracts_what_a_step_wrote_before_it_was_killed_or_failed(sync_project, trouble):
+    facts = write(sync_project, "await think()", 'await learn("pro")')
+    sync_project.edit('return await facts.put(ME, "plan", text)\n', f'await facts.put(ME, "plan", text); {trouble}\n')
+    facts.put_sync(ME, "plan", "basic")
+    sync_project.run(exits=KILLED if "die" in trouble else 1)
+    if "die" not in trouble:
+        sync_project.run()
+    sync_project.waypost("rewind", "r", "--before", "think")
+    assert facts.get_sync(ME, "plan") == "basic"

@@ -34,11 +34,14 @@ def test_any_word_may_match_and_rare_ones_count_most(facts):
     [
         *((f"{syntax} refund", True) for syntax in ('"', "NOT", "-", "NEAR(", "a:b", "* AND", "!&|", "\0", "\ud800")),
         *((query, False) for query in ("", "  ", "*", "ref*", "()", "refun")),
-        *((query, True) for query in ("CAFE", "café", "\uff43afe", "東京", "🙂", "w123", "Привет", "हिन्दी", "example")),
+        *(
+            (query, True)
+            for query in ("CAFE", "café", "\uff43afe", "東京", "🙂", "w123", "Привет", "हिन्दी", "example", "lodz")
+        ),
     ],
 )
 def test_a_query_is_only_text(quick, query, found):
-    quick.put_sync(SCOPE, "k", "Refunds at the Café: 私は東京に住む🙂 order #W123 привет हिन्दी a@example.com")
+    quick.put_sync(SCOPE, "k", "Refunds at the Café: 私は東京に住む🙂 order #W123 привет हिन्दी Łódź a@example.com")
     assert keys(quick.search_sync(SCOPE, query)) == ["k"] * found
 
 

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ from waypost._values import failures
 Embed: TypeAlias = Callable[[Any], Any] | Literal["local"] | os.PathLike[str]
 
 _TIMEOUT_SECONDS = 30
+_REST_SECONDS = 120
 _MOST_DIMENSIONS = 16_384
 
 
@@ -30,19 +32,25 @@ class Embedder:
         self._function: Callable[[Any], Any] = embed
         self._takes_lists: bool | None = None
         """Known from its first good answer."""
+        self.rests_until = 0.0
+        """After a timeout, so that one which hangs does not hold up every call."""
 
     async def vectors(self, driver: Driver, texts: Sequence[str]) -> list[bytes | None]:
         """None for each text that it fails on."""
+        if self._is_resting():
+            return [None] * len(texts)
         texts = [text.encode("utf-8", "replace").decode() for text in texts]
         if len(texts) > 1 and self._takes_lists:
             try:
                 return list(await self._of_list(driver, texts))
             except TimeoutError as error:
                 _warn(error)
-                return [None] * len(texts)
             except Exception:
                 pass  # it may be only one of them that it cannot take
-        return [await self._of_one(driver, text) for text in texts]
+        return [None if self._is_resting() else await self._of_one(driver, text) for text in texts]
+
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self.rests_until
 
     async def _of_one(self, driver: Driver, text: str) -> bytes | None:
         errors = []
@@ -66,8 +74,12 @@ class Embedder:
     async def _ask(self, driver: Driver, argument: str | list[str]) -> Any:
         call = functools.partial(self._function, argument)
         if is_async(self._function):
-            return (await drivers.invoke(driver.firm(), call, is_async=True, timeout=_TIMEOUT_SECONDS)).unwrap()
-        return (await driver.offload(lambda: BLOCKING.run(BLOCKING.invoke(call, _TIMEOUT_SECONDS)))).unwrap()
+            outcome = await drivers.invoke(driver.firm(), call, is_async=True, timeout=_TIMEOUT_SECONDS)
+        else:
+            outcome = await driver.offload(lambda: BLOCKING.run(BLOCKING.invoke(call, _TIMEOUT_SECONDS)))
+        if outcome.timed_out:
+            self.rests_until = time.monotonic() + _REST_SECONDS
+        return outcome.unwrap()
 
 
 def _warn(*errors: Exception) -> None:

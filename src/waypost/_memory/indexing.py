@@ -68,6 +68,8 @@ class Indexer:
 
     async def complete(self, site: Site, *, afresh: bool = False, patient: bool = False) -> int:
         """Returns how many it failed on. `patient` leaves out those whose last failure is recent."""
+        if not patient:
+            self._embedder.rests_until = 0
         if afresh:
             await site.aside(self._clear)
         due_by, failed = site.store.database.now() if patient else _EVER, 0

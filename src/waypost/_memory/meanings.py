@@ -12,6 +12,8 @@ from waypost._store.transaction import Transaction
 from waypost._store.urls import Server
 
 _FEW = 200
+_SPARED = 60
+"""pgvector is asked for fewer spare candidates, as the server decodes each one that it returns."""
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Meaning:
             from waypost._store import pgvector
 
             if index := pgvector.index_of(tx, self.server, shelf.id, len(self.vector)):
-                return index.nearest(tx, self.vector, fields, most + len(without))
+                return index.nearest(tx, self.vector, fields, most - _SPARED + len(without))
         only = postings.with_fields(tx, fields) if fields else None
         return self.copies.nearest(tx, shelf, self.vector, only, without, most)
 

@@ -32,7 +32,7 @@ class _Folding(dict[int, str]):
         return folded
 
 
-_FOLDING = _Folding()
+_FOLDING = _Folding({ord(letter): plain for letter, plain in zip("łøđħæœ", [*"lodh", "ae", "oe"], strict=True)})
 
 
 @functools.lru_cache(50_000)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from waypost._store import erasures, memories, pruning
+from waypost._store import calls, erasures, memories, pruning
 from waypost._store.memories import Scope
 from waypost._store.transaction import Transaction
 
@@ -28,6 +28,11 @@ class Forgotten:
 
 def forget(tx: Transaction, scope: Scope, key: str | None, *, erase_runs: bool) -> Forgotten:
     users = erasures.users(tx, scope, key)
+    for run_id in users:  # which grows: an emit hands what a run has read to the runs that it starts
+        ledger = [call.entry for call in calls.notes_and_ledger(tx, run_id) if call.entry]
+        for started in sorted({started for entry in ledger for started in entry.started} - {*users}):
+            erasures.note_use(tx, scope, [key or ""], started)
+            users.append(started)
     erased = pruning.still_ended(tx, users, _EVER) if erase_runs else []
     for run_id in erased:
         pruning.erase_run(tx, run_id)

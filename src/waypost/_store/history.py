@@ -43,7 +43,7 @@ def rewind(
     leaving = {call.number for call in plan.set_aside}
     calls.withdraw_requests(tx, run_id, lambda call: call.number in leaving)
     number = branch(tx, run_id, event, plan.before, leaving)
-    memories.retract(tx, run_id, leaving)
+    memories.retract(tx, run_id, leaving | (set() if scope else memories.cut_short(tx, run_id, plan.before)))
     conversations.take_back(tx, run_id, leaving | {call.number for call in plan.standing if not call.ledger.adrift})
     for call in () if allow_new is None else plan.standing:
         entry = call.ledger
@@ -68,6 +68,7 @@ def retry(tx: Transaction, run: Run, by: str) -> None:
     """Readies the journal of a failed run for another try."""
     event = Event("retry", by, tx.now, "the run had failed")
     branch(tx, run.id, event, min(run.detail["retry"]), run.detail["retry"])
+    memories.retract(tx, run.id, run.detail["retry"])
     conversations.take_back(tx, run.id, [run.detail["excuse_after"]])
     calls.excuse_after(tx, run.id, run.detail["excuse_after"])
     for number in run.detail["adrift"]:

@@ -194,6 +194,13 @@ def credit(tx: Transaction, number: int, *, shelf_id: str, key: str, version: in
     tx.execute(sql, (number, shelf_id, escape(key), version, run_id))
 
 
+def cut_short(tx: Transaction, run_id: str, first: int) -> set[int]:
+    """The numbers, from this one on, under which steps wrote and then left no record. For a run that is at rest."""
+    sql = "SELECT call FROM waypost_memories AS own WHERE run = ? AND call >= ? AND NOT EXISTS "
+    sql += "(SELECT 1 FROM waypost_calls WHERE run = own.run AND number = own.call)"
+    return {number for (number,) in tx.execute(sql, (run_id, first))}
+
+
 def retract(tx: Transaction, run_id: str, numbers: Collection[int]) -> None:
     """Takes back what these calls wrote, and brings back what that had superseded."""
     sql = (  # a run that was pruned may have had the same id

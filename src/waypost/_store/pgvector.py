@@ -56,7 +56,7 @@ class Index(NamedTuple):
 
     def nearest(self, tx: Transaction, vector: bytes, fields: Sequence[int], most: int) -> list[int]:
         tx.execute("SELECT set_config('hnsw.iterative_scan', 'relaxed_order', true)")
-        tx.execute("SELECT set_config('hnsw.ef_search', '200', true), set_config('enable_sort', 'off', true)")
+        tx.execute("SELECT set_config('hnsw.ef_search', '120', true), set_config('enable_sort', 'off', true)")
         distance = f"{self.expression} OPERATOR({self.home}.<=>) CAST(? AS {self.type})"
         sql = f"SELECT serial FROM waypost_vectors WHERE {self.condition}{postings.having(fields)}"
         sql += f" ORDER BY {distance} LIMIT ?"
