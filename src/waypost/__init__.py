@@ -53,6 +53,7 @@ from waypost._values.secrets import Secret
 # What not every program needs is loaded on first use.
 if _typing.TYPE_CHECKING:
     from waypost._client import Client, Explanation
+    from waypost._maintainer import Maintainer
     from waypost._memory.facts import Fact
     from waypost._memory.memory import Memory
     from waypost._runtime.rehearsal import Finding
@@ -62,6 +63,10 @@ if _typing.TYPE_CHECKING:
     from waypost._steering.pruning import Pruned
     from waypost._steering.rewinds import History, Rewind
     from waypost._steering.staffing import Workforce
+    from waypost._views.definitions import Join, System, many, one
+    from waypost._views.seen import Feed, Freshness, Origin, Seen, Update
+    from waypost._views.verifying import Verification
+    from waypost._views.view import View
     from waypost._worker import Worker
 else:
     _LATER = {
@@ -78,6 +83,18 @@ else:
         "Rewind": "waypost._steering.rewinds",
         "Workforce": "waypost._steering.staffing",
         "Worker": "waypost._worker",
+        "Maintainer": "waypost._maintainer",
+        "one": "waypost._views.definitions",
+        "many": "waypost._views.definitions",
+        "Join": "waypost._views.definitions",
+        "System": "waypost._views.definitions",
+        "View": "waypost._views.view",
+        "Seen": "waypost._views.seen",
+        "Freshness": "waypost._views.seen",
+        "Origin": "waypost._views.seen",
+        "Feed": "waypost._views.seen",
+        "Update": "waypost._views.seen",
+        "Verification": "waypost._views.verifying",
     }
 
     def __getattr__(name):
@@ -105,14 +122,19 @@ __all__ = [
     "ErrorClass",
     "Explanation",
     "Fact",
+    "Feed",
     "Finding",
     "Forgotten",
+    "Freshness",
     "Happened",
     "History",
     "Interrupted",
     "InvalidOutput",
+    "Join",
     "Lagging",
+    "Maintainer",
     "Memory",
+    "Origin",
     "OutOfTurns",
     "Pruned",
     "Rejected",
@@ -126,18 +148,23 @@ __all__ = [
     "RunSummary",
     "RunWaiting",
     "Secret",
+    "Seen",
     "SourceError",
     "Stale",
     "Standing",
     "Step",
     "StoreError",
     "Symptom",
+    "System",
     "Try",
     "Undecodable",
     "Unhealthy",
     "UnknownRun",
     "Unstorable",
+    "Update",
     "UsageError",
+    "Verification",
+    "View",
     "WaypostError",
     "Worker",
     "Workflow",
@@ -154,8 +181,10 @@ __all__ = [
     "idempotency_key",
     "loop",
     "loop_sync",
+    "many",
     "notes",
     "now",
+    "one",
     "random",
     "receive",
     "receive_sync",

@@ -33,6 +33,9 @@ from waypost._values.migration import Migration
 if TYPE_CHECKING:
     from waypost._memory.embedding import Embed
     from waypost._memory.memory import Memory
+    from waypost._views.definitions import Join, System, TableOf
+    from waypost._views.sources.protocol import Source
+    from waypost._views.view import View
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -195,6 +198,47 @@ class App:
         from waypost._memory.memory import Memory  # slow to import
 
         return Memory(self._home, name, ttl, embed)
+
+    def source(
+        self, name: str, source: "str | Source", *, exclude: Mapping[str, Collection[str]] | None = None
+    ) -> "System":
+        """Declares a system of record for views, by its URL. Only a maintainer connects to it.
+
+        `exclude` gives for a table the columns that must never reach the store.
+        """
+        from waypost._views.definitions import System
+
+        return self._home.declared().add_system(System(name, source, exclude))
+
+    def view(
+        self,
+        table: "TableOf",
+        /,
+        *,
+        name: str | None = None,
+        index: Collection[str] = (),
+        version: str = "",
+        **joins: "Join",
+    ) -> Callable[[Callable[..., Any]], "View"]:
+        """Declares a view with an entity for each row of `table`: what a pure function makes of that row and its joins.
+
+        None leaves the entity out. `index` names the fields of the value that `find` can use. The view is rebuilt when
+        its function changes, or `version` does.
+        """
+        from waypost._views import seen
+        from waypost._views.definitions import ViewDefinition, check_table
+        from waypost._views.view import View
+
+        home, table = self._home, check_table(table)
+
+        def decorate(function: Callable[..., Any]) -> View:
+            home.declared().add_view(view := ViewDefinition(function, table, joins, name, index, version))
+            home.codec.catalog.watch(function)
+            for answer in (seen.Seen, seen.Feed):
+                home.codec.catalog.register(answer, None)
+            return View(view.name, lambda: home.engine().store, home.codec)
+
+        return decorate
 
     def register(
         self,

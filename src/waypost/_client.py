@@ -3,7 +3,7 @@
 import getpass
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, TypeAlias
 
 from waypost import _deploying
 from waypost._app import App
@@ -40,6 +40,12 @@ from waypost._store.store import Store
 from waypost._store.transaction import Transaction
 from waypost._values import blobs, codec
 from waypost._values.secrets import mask_urls
+
+if TYPE_CHECKING:
+    from waypost._views.verifying import Verification
+    from waypost._views.view import View
+
+    _Verifications: TypeAlias = list[Verification]
 
 _NOT_GIVEN: Any = object()
 _MAX_REASON_CHARACTERS = 10_000
@@ -161,6 +167,33 @@ class Client:
     ) -> Forgotten:
         """As `Memory.forget`."""
         return keeping.forget(self._store, name, scope, app, key, erase_runs)
+
+    def view(self, name: str) -> "View":
+        """A view that is maintained in this store, with its values as plain JSON."""
+        from waypost._views import definitions, view  # slow to import, like those below
+
+        return view.View(definitions.check_name(name, "a view"), lambda: self._store, None)
+
+    def views(self, app: App | None = None) -> _Documents:
+        """The status of each app's sources and views. Given the app, its sources are asked how much log they retain."""
+        from waypost._views import overseeing
+
+        return overseeing.status(self._store, *((app.name, app._home.declared()) if app else (None, None)))
+
+    def verify_views(self, app: App) -> "_Verifications":
+        """Compares every entity of the app's views with a fresh read of their sources."""
+        from waypost._views import verifying
+
+        return verifying.verify(self._store, app._home, app._home.declared())
+
+    def drop_views(self, app: App, *, unused: bool = False, force: bool = False) -> dict[str, _Ids]:
+        """Removes the app's views, or those `unused` by its code, and what was made in their sources.
+
+        Returns the `views` and the `sources`. With `force`, a source that cannot be reached is given up, and is `left`.
+        """
+        from waypost._views import overseeing
+
+        return overseeing.drop(self._store, app.name, app._home.declared(), unused=unused, force=force)
 
     def history(self, run_id: str) -> History:
         check_id(run_id, child=True)
@@ -287,8 +320,10 @@ class Client:
         return _deploying.upgrade(self._store, app._home, run_id, _who(run_id, by))
 
     def doctor(self) -> _Symptoms:
-        """Examines the database and its settings, every record's checksum, and runs that nobody is moving."""
-        return doctoring.examine(self._store)
+        """Examines the database and its settings, every record's checksum, and what nobody is moving."""
+        from waypost._views import overseeing
+
+        return list(dict.fromkeys(doctoring.examine(self._store) + overseeing.symptoms(self._store)))
 
     def workers(self) -> Workforce:
         """The live workers, and the unfinished runs that none of them can serve."""

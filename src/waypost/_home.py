@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from waypost import _handles
 from waypost._context.conversation import Conversation
@@ -21,6 +21,9 @@ from waypost._store import bulk, urls
 from waypost._store.store import Store
 from waypost._values.catalog import Custom
 from waypost._values.codec import Codec
+
+if TYPE_CHECKING:
+    from waypost._views.definitions import Declared
 
 D = TypeVar("D", bound=Definition)
 
@@ -55,6 +58,7 @@ class Home:
         self.environment = Environment()
         self.definitions: dict[tuple[str, str, str], Definition] = {}
         self.chores: dict[str, Callable[[], object]] = {}
+        self._declared: Declared | None = None
         self._lease_seconds = lease_seconds
         self._engine: Engine | None = None
         self._lock = threading.Lock()
@@ -86,6 +90,12 @@ class Home:
     def move(self, address: urls.Address) -> None:
         self.close()
         self.address = address
+
+    def declared(self) -> "Declared":
+        from waypost._views.definitions import Declared  # slow to import
+
+        self._declared = self._declared or Declared()
+        return self._declared
 
     def declare(self, kind: type[D], function: Any, options: Mapping[str, Any], known: type) -> D:
         check_options(f"@app.{kind.decorator or kind.kind}", options, known)

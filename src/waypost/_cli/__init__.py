@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from waypost._cli import conversing, deciding, deploying, operating, proving, remembering, reporting, running
+from waypost._cli import conversing, deciding, deploying, operating, proving, remembering, reporting, running, viewing
 from waypost._cli.terminal import INTERRUPTED, REFUSED, say
 from waypost._errors import WaypostError
 
@@ -43,6 +43,7 @@ cli.command()(reporting.history)
 cli.command()(reporting.brief)
 cli.add_typer(conversing.commands, name="conversations")
 cli.add_typer(remembering.commands, name="memory")
+cli.add_typer(viewing.commands, name="views")
 cli.command()(reporting.doctor)
 cli.command()(deciding.resolve)
 cli.command()(deciding.approve)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
-from waypost._errors import Conflict, UsageError
+from waypost._errors import Conflict, EntityFailed, Lagging, Stale, UsageError
 from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
 from waypost._runtime import claims, parking
@@ -13,6 +13,8 @@ from waypost._runtime.drivers import Driver
 from waypost._store import calls
 from waypost._store.transaction import Transaction, Work
 from waypost._values import blobs
+
+_REFUSALS = (Conflict, EntityFailed, Lagging, Stale, UsageError)
 
 Numbered: TypeAlias = Callable[[Transaction, int], Any]
 """Work that is told the number of its call."""
@@ -43,7 +45,7 @@ async def prepared(
         number = execution.lease.next_number()
         try:
             state, outcome = State.DONE, codec.store(work(tx, number), "result")[0]
-        except (Conflict, UsageError) as refusal:
+        except _REFUSALS as refusal:
             state, outcome = State.FAILED, codec.store_error(refusal)
         call = request.call(number, state, tx.now)
         call.compared, call.outcome = blobs.pack_compared(fingerprint.arguments), outcome
@@ -54,7 +56,7 @@ async def prepared(
     with execution.in_flight:
         try:
             work = await prepare()
-        except UsageError as refusal:
+        except _REFUSALS as refusal:
             work = functools.partial(_refuse, refusal)
         call = await execution.write(driver, functools.partial(record, work), name, progress=True)
     await claims.keep_order(driver, execution, call, replayed=False)

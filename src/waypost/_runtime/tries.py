@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
+from typing import Any
 
 from waypost._errors import BreakerOpen, UsageError
 from waypost._journal.records import Call, Failure
@@ -40,6 +41,8 @@ class Tries:
     cost: Decimal = Decimal(0)
     numbered: list[Callable[[Transaction, int], None]] = field(default_factory=list)
     """What to do with the number of each try, as it is recorded."""
+    seen: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The entities that the step has read, by view and key."""
     _probe: bool = False
     _reached_service: bool = True
     _error_class: ErrorClass | None = None
@@ -91,7 +94,11 @@ class Tries:
         return due is not None
 
     def write_into(self, call: Call) -> None:
-        call.args = blobs.pack({"failures": [*map(asdict, self.failures)]}) if self.failures else None
+        call.args = None
+        if self.failures or self.seen:
+            call.args = blobs.pack(
+                {"failures": [*map(asdict, self.failures)]} | ({"seen": self.seen} if self.seen else {})
+            )
 
     def has_news(self) -> bool:
         return bool(self.step.breaker or self.tokens or self.cost or self.numbered)

@@ -1,7 +1,7 @@
 """The SQL for calls: the journal and the ledger."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 from zlib import crc32
@@ -149,6 +149,13 @@ def last_read(tx: Transaction, run_id: str, name: str, digest: str, before: int)
     sql = f"{_SELECT} AND number < ? AND kind = 'step' AND name = ? AND digest = ? AND state = 'done'"
     row = tx.execute(f"{sql} ORDER BY number DESC LIMIT 1", (run_id, before, escape(name), digest)).fetchone()
     return _call(row) if row else None
+
+
+def reads_before(tx: Transaction, run_id: str, names: Sequence[str], before: int) -> list[Call]:
+    """The latest few steps that have one of these names, or particulars, which may tell of what they read."""
+    telling = f"args IS NOT NULL OR name IN ({', '.join('?' * len(names))})"
+    sql = f"{_SELECT} AND number < ? AND kind = 'step' AND state = 'done' AND ({telling})"
+    return [*map(_call, tx.execute(f"{sql} ORDER BY number DESC LIMIT 8", (run_id, before, *names)).fetchall())]
 
 
 def holder(tx: Transaction, once_key: str) -> tuple[str, Call] | None:

@@ -209,7 +209,51 @@ _MEMORY = (
     "CREATE INDEX waypost_uses_by_run ON waypost_uses (run)",
 )
 
-CHANGES: list[tuple[str, ...]] = [_RUNS + _MEMORY]
+_VIEWS = (
+    """CREATE TABLE waypost_maintainers (
+        app TEXT NOT NULL PRIMARY KEY,
+        owner TEXT NOT NULL,
+        epoch BIGINT NOT NULL,
+        lease_until DOUBLE PRECISION NOT NULL
+    )""",
+    "CREATE TABLE waypost_sources (name TEXT NOT NULL PRIMARY KEY, app TEXT NOT NULL, state TEXT NOT NULL)",
+    """CREATE TABLE waypost_views (
+        name TEXT NOT NULL PRIMARY KEY,
+        app TEXT NOT NULL,
+        serving BIGINT,
+        state TEXT NOT NULL
+    )""",
+    "CREATE TABLE waypost_barriers (source TEXT NOT NULL PRIMARY KEY, asked BIGINT NOT NULL)",
+    "CREATE TABLE waypost_sequence (last BIGINT NOT NULL, id INTEGER NOT NULL PRIMARY KEY)",
+    "INSERT INTO waypost_sequence VALUES (0, 1)",
+    "CREATE TABLE waypost_scraps (number BIGINT NOT NULL PRIMARY KEY)",
+    """CREATE TABLE waypost_rows (
+        slot TEXT COLLATE BINARY NOT NULL PRIMARY KEY,
+        position TEXT NOT NULL,
+        value BLOB NOT NULL
+    ) WITHOUT ROWID""",
+    """CREATE TABLE waypost_links (
+        slot TEXT COLLATE BINARY NOT NULL,
+        key TEXT COLLATE BINARY NOT NULL,
+        PRIMARY KEY (slot, key)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE waypost_dirty (slot TEXT COLLATE BINARY NOT NULL PRIMARY KEY) WITHOUT ROWID",
+    """CREATE TABLE waypost_entities (
+        key TEXT COLLATE BINARY NOT NULL,
+        build BIGINT NOT NULL,
+        version BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        error TEXT,
+        value TEXT,
+        typed TEXT,
+        provenance TEXT,
+        PRIMARY KEY (key, build)
+    )""",
+    "CREATE INDEX waypost_entities_by_version ON waypost_entities (build, version)",
+    "CREATE INDEX waypost_entities_gone ON waypost_entities (build, at) WHERE value IS NULL AND error IS NULL",
+)
+
+CHANGES: list[tuple[str, ...]] = [_RUNS + _MEMORY + _VIEWS]
 
 
 def stored_version(tx: Transaction, store: str) -> int:

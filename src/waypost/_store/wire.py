@@ -63,7 +63,8 @@ class Statement(NamedTuple):
 def translate(sql: str, schema: str) -> Statement:
     """The shared SQL in this dialect. Each table gets its schema, as a pooler would not keep a search path."""
     numbers = itertools.count(1)
-    text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace(" BLOB", " BYTEA").removesuffix(" WITHOUT ROWID")
+    text = re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace(" BLOB", " BYTEA")
+    text = text.replace(" COLLATE BINARY", ' COLLATE "C"').removesuffix(" WITHOUT ROWID")
     text = _TABLE.sub(lambda _: f"{quoted(schema)}.waypost_", text)
     writes = not sql.startswith(("SELECT", "BEGIN", "COMMIT", REPEATABLE))
     return Statement(text.encode(), b"waypost%d" % next(_names), writes)

@@ -69,7 +69,7 @@ class Follower:
         self.until(lambda event: isinstance(event, Reached) and event.token == token)
 
     def resume(self, position: str | None) -> None:
-        """As after a restart. With no position, or a table whose signature has changed, there is a new snapshot."""
+        """As after a restart. With no position, or a table that has changed, there is a new snapshot."""
         self.stop()
         before, self.tables = self.tables, self.source.describe(self.rows)
         self.position = position if self.tables == before else None
@@ -100,7 +100,7 @@ class SourceContract:
         raise NotImplementedError
 
     def write(self, texts: Mapping[int, str | None]) -> None:
-        """In one transaction, inserts or updates each of these items, or deletes it for None. Any thread may call it."""
+        """In one transaction, inserts or updates each of these items, or deletes it for None. Any thread calls it."""
         raise NotImplementedError
 
     def _following(self) -> "contextlib.closing[Follower]":

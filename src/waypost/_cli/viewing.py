@@ -1,0 +1,198 @@
+"""The commands for views."""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import Annotated, Any
+
+import typer
+
+from waypost import _loading
+from waypost._app import App
+from waypost._cli import terminal
+from waypost._cli.reporting import print_table
+from waypost._cli.running import show_log
+from waypost._cli.terminal import AsJson, File, StoreOption, print_json, say
+from waypost._client import Client
+from waypost._errors import EntityFailed, Lagging, UsageError
+from waypost._values.display import printable
+
+commands = typer.Typer(no_args_is_help=True, help="Maintain, read, check and remove views.")
+
+_MOST_ORIGINS = 20
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""A batch holds many and frees them all, so the usual 700 would have them walked in vain."""
+
+
+def _apps(file: str, store: str | None) -> list[App]:
+    declared = [(app, app._home.declared()) for app in _loading.apps(file, store)]
+    if not (found := [app for app, own in declared if own.views or own.systems]):
+        raise UsageError(f"{file} declares no view.")
+    return found
+
+
+@commands.command()
+def run(file: File, store: StoreOption = None) -> None:
+    """Capture the sources in FILE and keep its views current, until stopped."""
+    from waypost._maintainer import Maintainer  # slow to import
+
+    show_log()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    maintainers = [Maintainer(app) for app in _apps(file, store)]
+
+    def stop(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: os._exit(terminal.INTERRUPTED))
+        for maintainer in maintainers:
+            maintainer.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    with ThreadPoolExecutor(len(maintainers)) as pool:
+        outcomes = [pool.submit(maintainer.run) for maintainer in maintainers]
+        wait(outcomes, return_when=FIRST_COMPLETED)
+        stop()
+    for outcome in outcomes:
+        outcome.result()
+
+
+@commands.command(context_settings={"ignore_unknown_options": True})  # so that -5 can be a key
+def get(
+    target: Annotated[str, typer.Argument(metavar="FILE:VIEW", help="Or only VIEW, to load no code.")],
+    key: Annotated[str, typer.Argument(metavar="KEY", help="A JSON array for a key of several columns.")],
+    max_lag: Annotated[float | None, typer.Option(metavar="SECONDS", help="0 waits for all that is committed.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS")] = 5,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print one entity, with its freshness and the rows behind it."""
+    stdout, (url, name) = terminal.reserve_stdout(), _loading.view(target, store)
+    with Client(url) as client, stdout, contextlib.redirect_stdout(stdout):
+        try:
+            seen = client.view(name)._read_typed(key, max_lag, timeout).to_json()
+        except (Lagging, EntityFailed) as error:
+            say(str(error))
+            raise typer.Exit(terminal.WAITING if isinstance(error, Lagging) else terminal.FAILED) from None
+        print_json({field: value for field, value in seen.items() if field != "key"}) if as_json else _show(seen)
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    return "\n".join(map(printable, json.dumps(value, indent=indent, ensure_ascii=False).split("\n")))
+
+
+def _lag(freshness: dict[str, Any]) -> str:
+    return "-" if freshness["lag"] is None else f"{freshness['lag']:.1f} s"
+
+
+def _show(seen: dict[str, Any]) -> None:
+    print(
+        "There is no such entity." if seen["value"] is None else f"{_json(seen['value'], 2)}\nVersion {seen['version']}"
+    )
+    print()
+    rows = [
+        (source, _lag(each), each["position"] or "", "complete" if each["complete"] else "owed")
+        for source, each in seen["freshness"].items()
+    ]
+    print_table(("SOURCE", "LAG", "POSITION", "SNAPSHOT"), rows)
+    if origins := seen["provenance"]:
+        print()
+        shown = [(f"{each['source']}.{each['table']}", _json(each["key"]), each["position"]) for each in origins]
+        print_table(
+            ("TABLE", "ROW", "POSITION"), shown[:_MOST_ORIGINS] + [("…", "", "")] * (len(shown) > _MOST_ORIGINS)
+        )
+
+
+@commands.command()
+def status(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="Also asks its sources what they retain.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show each source's lag and retained log, and each view's size and failures."""
+    stdout, found = terminal.reserve_stdout(), []
+    for app in _apps(file, store) if file else [None]:
+        with Client(_loading.store_of(app) if app else store) as client:
+            found += client.views(app)
+    with stdout, contextlib.redirect_stdout(stdout):
+        if as_json:
+            print_json(found)
+        elif not found:
+            say("No view has been maintained in this store.")
+        for each in () if as_json else found:
+            _show_status(each)
+
+
+def _snapshot(source: dict[str, Any]) -> str:
+    expected = f" of about {source['expected_rows']:,}" if source["expected_rows"] else ""
+    return "complete" if source["complete"] else f"{source['copied_rows']:,}{expected} rows"
+
+
+def _show_status(app: dict[str, Any]) -> None:
+    print(printable(f"The views of {app['app']} are maintained by {app['maintainer'] or 'nobody'}."), end="\n\n")
+    rows = [
+        (
+            each["source"],
+            _lag(each),
+            _snapshot(each),
+            "-" if (size := each["retained_bytes"]) is None else f"{size / 1e6:.1f} MB",
+            each["position"] or "",
+        )
+        for each in app["sources"]
+    ]
+    print_table(("SOURCE", "LAG", "SNAPSHOT", "RETAINED", "POSITION"), rows)
+    print()
+    views = [
+        (
+            each["view"],
+            f"{each['entities']:,}",
+            f"{each['failed']:,}",
+            "building" if each["building"] else "catching up" if each["backlog"] else "built",
+        )
+        for each in app["views"]
+    ]
+    print_table(("VIEW", "ENTITIES", "FAILED", "STATE"), views)
+    troubles = [f"{each['source']}: {each['error']}" for each in app["sources"] if each["error"]]
+    troubles += [
+        f"{view['view']} {_json(each['key'])}: {each['error']}" for view in app["views"] for each in view["failures"]
+    ]
+    print("".join(f"\n{printable(text)}" for text in troubles), end="\n" * bool(troubles))
+
+
+@commands.command()
+def verify(file: File, store: StoreOption = None, as_json: AsJson = False) -> None:
+    """Compare every entity with a fresh read of the sources. Exits 1 on a difference."""
+    stdout, found = terminal.reserve_stdout(), []
+    for app in _apps(file, store):
+        with Client(_loading.store_of(app)) as client:
+            found += client.verify_views(app)
+    with stdout, contextlib.redirect_stdout(stdout):
+        if as_json:
+            print_json([each.to_json() for each in found])
+        for each in () if as_json else found:
+            changing = f", {each.changing:,} were changing" * bool(each.changing)
+            print(f"{each.view}: {each.compared:,} entities compared, {each.different:,} differ{changing}.")
+            for example in each.examples:
+                view, sources = (_json(example[side])[:300] for side in ("view", "sources"))
+                print(f"  {_json(example['key'])}\n    view:    {view}\n    sources: {sources}")
+    sys.exit(0 if all(each.ok for each in found) else terminal.FAILED)
+
+
+@commands.command()
+def drop(
+    file: File,
+    unused: Annotated[bool, typer.Option("--unused", help="Only what the views in FILE no longer need.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Give up a source that cannot be reached.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Remove the views, and the slots, publications and triggers that were made in their sources."""
+    for app in _apps(file, store):
+        with Client(_loading.store_of(app)) as client:
+            dropped = client.drop_views(app, unused=unused, force=force)
+        views, sources = (", ".join(dropped[kind]) or "none" for kind in ("views", "sources"))
+        say("\n".join([f"Views dropped: {views}. Sources released: {sources}.", *dropped["left"]]))

@@ -1,0 +1,219 @@
+"""One transaction of the maintainer: a batch goes into the mirrors, the views follow, and the positions are saved.
+
+A view is recomputed only while each of its sources is whole, so no entity is ever made of half a transaction. What is
+too much for one transaction is kept as a backlog, and the view's freshness stands still until that is done.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from waypost._errors import UsageError
+from waypost._store.transaction import Transaction
+from waypost._values.codec import Codec
+from waypost._views import entities, mirrors, plans, registry, rows
+from waypost._views.computing import Computer
+from waypost._views.items import Cleared, Edit, Edits, Item, Mark, Restart, Trouble
+from waypost._views.mirroring import Mirrors, TooMany
+from waypost._views.plans import Mirror, Plan, ViewPlan
+from waypost._views.registry import Progress, SourceState, ViewState
+
+_MOST_AT_ONCE = 10_000
+"""Entities that are recomputed together with their changes."""
+_PAGE = 2000
+_SWEPT = 5000
+_FEED_SECONDS = 7 * 86_400
+
+
+def enrol(tx: Transaction, app: str, plan: Plan, fingerprints: Mapping[str, str]) -> dict[str, SourceState]:
+    """Notes what is new or changed in the app's declarations. A capture's name is on record before it is used."""
+    tx.lock("views")
+    for table, names in (("sources", plan.mirrors), ("views", fingerprints)):
+        for name in names:
+            if (other := registry.app_with(tx, table, name)) not in (None, app):
+                raise UsageError(
+                    f"The app {other} already has {name} among its {table} in this store; use another name."
+                )
+    sources, views = registry.sources_of(tx, app), registry.views_of(tx, app)
+    for name, tables in plan.mirrors.items():
+        state = sources.setdefault(name, SourceState(f"waypost_{name[:20]}_{os.urandom(4).hex()}"))
+        if state.specification != plans.specification(plan.declared.systems[name], plan.described[name]):
+            state.whole = state.progress.complete = False
+        elif state.whole:
+            _enrol_links(tx, state, list(tables.values()))
+        registry.save_source(tx, app, name, state)
+    for name in fingerprints.keys() - views.keys():
+        views[name] = ViewState(os.urandom(4).hex())
+        entities.expose(tx, name)
+    for name, view in views.items():
+        if view.fingerprint != fingerprints.get(name):  # one that is not declared will miss changes
+            view.fingerprint = ""
+        registry.save_view(tx, app, name, view)
+    return sources
+
+
+def _enrol_links(tx: Transaction, state: SourceState, tables: list[Mirror]) -> None:
+    wanted = {name for mirror in tables for name in (mirror.name, *mirror.links)}
+    registry.scrap(tx, [state.numbers.pop(name) for name in state.numbers.keys() - wanted])
+    state.linking = {name: after for name, after in state.linking.items() if name in wanted}
+    for name in sorted(wanted - state.numbers.keys()):
+        state.numbers[name], state.linking[name] = registry.take_numbers(tx, 1), ""
+
+
+class Applier:
+    def __init__(self, tx: Transaction, app: str, plan: Plan, fingerprints: Mapping[str, str], codec: Codec) -> None:
+        self.plan = plan
+        self.sources = registry.sources_of(tx, app)
+        self.views = registry.views_of(tx, app)
+        self.has_more = False
+        """Whether there is work left that needs no further batch."""
+        self.built: list[str] = []
+        self._tx = tx
+        self._app = app
+        self._fingerprints = fingerprints
+        self._codec = codec
+        self._mirrors = Mirrors(tx, self.sources)
+        self._pending: defaultdict[Mirror, list[tuple[Edit, str]]] = defaultdict(list)
+
+    def run(self, batch: Sequence[tuple[str, Item]], *, tidy: bool = False) -> "Applier":
+        """A Restart must be alone in its batch."""
+        tx, before = self._tx, {name: msgspec.json.encode(state) for name, state in self.sources.items()}
+        for source, item in batch:
+            self._take(source, self.sources[source], item)
+        for mirror, edits in self._pending.items():
+            self._mirrors.apply(mirror, edits)
+        for name in self.plan.mirrors:
+            self._link(name, self.sources[name])
+            if msgspec.json.encode(self.sources[name]) != before[name]:
+                registry.save_source(tx, self._app, name, self.sources[name])
+        for view in self.plan.views:
+            state = self.views[name := view.definition.name]
+            was = msgspec.json.encode(state)
+            self._follow(view, state)
+            if tidy and state.serving and not state.building:
+                gone_to = entities.drop_gone(tx, state.serving, tx.now - _FEED_SECONDS, _SWEPT)
+                state.horizon, self.has_more = max(state.horizon, gone_to), self.has_more or gone_to > 0
+            if msgspec.json.encode(state) != was:
+                registry.save_view(tx, self._app, name, state)
+        if tidy:
+            self.has_more |= registry.sweep(tx, _SWEPT)
+        return self
+
+    def _take(self, name: str, state: SourceState, item: Item) -> None:
+        progress = state.progress
+        if isinstance(item, Edits):
+            tables = self.plan.mirrors[name]
+            position = item.position or (f"after {progress.position}" if progress.complete else progress.position) or ""
+            for edit in item.edits:
+                self._pending[tables[edit.table]].append((edit, position))
+            state.copied += 0 if progress.complete else len(item.edits)
+            state.whole = item.position is not None
+            if state.whole:
+                progress.position, progress.complete = item.position, True
+        elif isinstance(item, Mark):
+            progress.answered, progress.as_of = max(progress.answered, item.answered), item.as_of
+            state.retained_bytes, state.trouble = item.retained_bytes, None
+        elif isinstance(item, Trouble):
+            state.trouble = item.text
+            if item.is_gap:
+                state.whole = progress.complete = False
+        elif isinstance(item, Cleared):
+            self._clear(state, self.plan.mirrors[name][item.table])
+        else:
+            self._restart(name, state, item)
+
+    def _restart(self, name: str, state: SourceState, item: Restart) -> None:
+        self.plan = Plan(self.plan.declared, {**self.plan.described, name: item.tables})
+        registry.scrap(self._tx, state.numbers.values())
+        state.numbers, state.linking, state.trouble = {}, {}, None
+        state.specification = plans.specification(self.plan.declared.systems[name], item.tables)
+        state.progress.position, state.progress.complete = item.snapshot.position, False
+        state.copied, state.expected = 0, item.snapshot.expected_rows
+        for mirror in self.plan.mirrors[name].values():
+            self._clear(state, mirror)
+
+    def _clear(self, state: SourceState, mirror: Mirror) -> None:
+        self._pending.pop(mirror, None)
+        state.whole = False
+        for name in (mirror.name, *mirror.links):
+            registry.scrap(self._tx, [state.numbers.get(name)])
+            state.numbers[name] = registry.take_numbers(self._tx, 1)
+            state.linking.pop(name, None)
+        for view in self.plan.views:
+            if mirror in view.mirrors():
+                self.views[view.definition.name].fingerprint = ""
+
+    def _link(self, name: str, state: SourceState) -> None:
+        """Fills a page of a link that a new join needs."""
+        for mirror in self.plan.mirrors[name].values() if state.linking and state.whole else ():
+            for link in mirror.links.keys() & state.linking.keys():
+                page = mirrors.page(self._tx, "rows", self._mirrors.number(mirror), state.linking.pop(link), _PAGE)
+                found = {key: rows.unpack(packed) for key, (_, packed) in self._mirrors.rows_at(mirror, page).items()}
+                self._mirrors.relink(mirror, link, {}, found)
+                if len(page) == _PAGE:
+                    state.linking[link], self.has_more = page[-1], True
+
+    def _follow(self, view: ViewPlan, state: ViewState) -> None:
+        sources = {name: self.sources[name] for name in view.sources}
+        for name, source in sources.items():
+            if not source.progress.complete:
+                state.fingerprint = ""
+                state.sources.setdefault(name, Progress()).complete = False
+        try:
+            touched = sorted(self._mirrors.touched(view)) if state.fingerprint else []
+        except TooMany:
+            touched, state.fingerprint = [], ""
+        is_ready = all(source.whole for source in sources.values())
+        if not state.fingerprint:
+            if not is_ready or any(source.linking for source in sources.values()):
+                return
+            self._begin_build(view, state)
+        build = state.building or state.serving or 0
+        if not is_ready or len(touched) > _MOST_AT_ONCE:
+            mirrors.mark_dirty(self._tx, build, touched)
+            state.backlog, touched = state.backlog or bool(touched), []
+        if is_ready:
+            self._compute(view, state, build, touched)
+            if not (state.backlog or state.building):
+                state.sources = {name: msgspec.structs.replace(source.progress) for name, source in sources.items()}
+
+    def _begin_build(self, view: ViewPlan, state: ViewState) -> None:
+        registry.scrap(self._tx, [state.building])
+        state.fingerprint, state.building = self._fingerprints[view.definition.name], registry.take_numbers(self._tx, 1)
+        state.built_to, state.carried_to, state.backlog = None, None, False
+
+    def _compute(self, view: ViewPlan, state: ViewState, build: int, touched: list[str]) -> None:
+        tx = self._tx
+        if state.backlog:
+            owed = mirrors.page(tx, "dirty", build, None, _PAGE)
+            mirrors.remove(tx, "dirty", build, owed)
+            touched, state.backlog = touched + owed, len(owed) == _PAGE
+            state.torn = state.torn if state.building else state.backlog
+        has_all = False
+        if state.building and not state.backlog:
+            page, has_all = self._next_of_build(view, state, build)
+            touched = touched + page
+        former_build = state.serving if state.building else None
+        Computer(tx, self._mirrors, self._codec, view).recompute(sorted(set(touched)), build, former_build)
+        if has_all:
+            registry.scrap(tx, [state.serving])
+            state.serving, state.building, state.torn = build, None, False
+            state.key_kinds, state.index = list(view.key_kinds), list(view.definition.index)
+            self.built.append(view.definition.name)
+        self.has_more |= bool(state.backlog or state.building)
+
+    def _next_of_build(self, view: ViewPlan, state: ViewState, build: int) -> tuple[list[str], bool]:
+        """Its next keys, and whether they are the last. After the root's come those that only the serving build has."""
+        if state.carried_to is None:
+            page = mirrors.page(self._tx, "rows", self._mirrors.number(view.root), state.built_to, _PAGE)
+            if len(page) == _PAGE:
+                state.built_to = page[-1]
+                return page, False
+            state.carried_to = 0
+            return page, not state.serving
+        former = entities.since(self._tx, state.serving or 0, state.carried_to, _PAGE)
+        state.carried_to = former[-1].version if former else 0
+        known = entities.at(self._tx, build, [entity.key for entity in former])
+        return [entity.key for entity in former if entity.key not in known], len(former) < _PAGE

@@ -1,0 +1,207 @@
+"""The maintainer of one app's views: it takes the lease, starts the captures and applies what they bring."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Mapping
+
+from waypost._errors import SourceError, StoreError, UsageError
+from waypost._runtime.definitions import Home
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+from waypost._views import applying, plans, registry
+from waypost._views.applying import Applier
+from waypost._views.capturing import Capture
+from waypost._views.definitions import Declared
+from waypost._views.items import Item, Queue
+from waypost._views.plans import Plan
+from waypost._views.registry import Deposed, SourceState
+from waypost._views.sources.protocol import Table
+
+_CACHE_KIB, _LOG_PAGES = 96 * 1024, 25_000
+_STANDBY_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
+_PARTING_SECONDS = 2.0
+_TIDY_SECONDS = 1.0
+_REPORT_SECONDS = 5.0
+_EAGER_SECONDS, _LAZY_SECONDS, _EAGER_FOR_SECONDS = 0.002, 0.015, 5.0
+"""How often barriers are looked for, soon after one and otherwise."""
+_LONG_SECONDS, _YIELD_SECONDS = 0.03, 0.006
+"""After a long transaction, SQLite's other writers get a gap that their polling cannot miss."""
+
+_log = logging.getLogger("waypost")
+
+
+def examine(declared: Declared) -> Plan:
+    """Checks every source and view, and changes nothing."""
+    described = {}
+    for name, tables in declared.tables().items():
+        with contextlib.closing(declared.systems[name]._open()) as source:
+            described[name] = plans.describe(declared.systems[name], source, tables)
+    plan = Plan(declared, described)
+    for name in described:
+        plan.check(name)
+    return plan
+
+
+class Maintaining:
+    def __init__(self, home: Home, declared: Declared) -> None:
+        if not declared.views:
+            raise UsageError(f"The app {home.name} declares no view.")
+        self._home = home
+        self._plan, self._is_plan_fresh = examine(declared), True
+        self._fingerprints = {name: view.fingerprint() for name, view in declared.views.items()}
+        self._engine = home.engine()
+        self._stop = threading.Event()
+        self._queue = Queue()
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._queue.close()
+
+    def run(self) -> None:
+        shared, address = self._engine.store, self._engine.store.address
+        # Connections of its own, so that runs in this process do not queue behind a batch.
+        store = (
+            Store(address, time.time if address.server else self._engine.environment.now, create=True)
+            if address.path or address.server
+            else shared
+        )
+        try:
+            while not self._stop.is_set():
+                try:
+                    self._stand_by(store)
+                except Deposed:
+                    _log.warning("Another process has taken over the views of %s.", self._home.name)
+                except StoreError as error:
+                    _log.warning("The views of %s have to wait: %s", self._home.name, error)
+                    self._stop.wait(_RETRY_SECONDS)
+        finally:
+            if store is not shared:
+                store.close()
+
+    def _stand_by(self, store: Store) -> None:
+        app, engine, said = self._home.name, self._engine, None
+        while owner := store.read(lambda tx: registry.maintainer(tx, store, app), snapshot=False):
+            if owner != said:
+                _log.info("The views of %s are maintained by %s; standing by.", app, (said := owner).partition(" ")[2])
+            self._is_plan_fresh = False
+            if self._stop.wait(_STANDBY_SECONDS):
+                return
+        if not self._is_plan_fresh:  # an outdated one would cost a snapshot
+            with contextlib.suppress(SourceError):
+                self._plan = examine(self._plan.declared)
+        owner, self._is_plan_fresh = engine.owner, False
+        if epoch := store.database.write(lambda tx: registry.claim(tx, store, app, owner, engine.lease_seconds)):
+            try:
+                self._queue = Queue()
+                _Term(self._home, store, epoch, engine.lease_seconds, self._plan, self._fingerprints).serve(
+                    self._queue, self._stop
+                )
+            finally:
+                with contextlib.suppress(Deposed, StoreError):
+                    store.database.write(lambda tx: registry.hold(tx, app, epoch, 0))
+
+
+class _Term:
+    """For as long as one lease stands."""
+
+    def __init__(
+        self, home: Home, store: Store, epoch: int, lease_seconds: float, plan: Plan, fingerprints: Mapping[str, str]
+    ) -> None:
+        self._home = home
+        self._store = store
+        self._epoch = epoch
+        self._lease_seconds = lease_seconds
+        self._plan = plan
+        self._fingerprints = fingerprints
+        self._captures: dict[str, Capture] = {}
+        self._latest = dict(plan.described)
+        self._over = threading.Event()
+        self._reported_at = time.monotonic()
+
+    def _hold(self, tx: Transaction) -> None:
+        registry.hold(tx, self._home.name, self._epoch, self._store.database.now() + self._lease_seconds)
+
+    def serve(self, queue: Queue, stop: threading.Event) -> None:
+        def enrol(tx: Transaction) -> dict[str, SourceState]:
+            self._hold(tx)
+            if self._store.address.path:  # a batch changes pages all over the file
+                tx.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+                tx.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}").fetchall()
+            return applying.enrol(tx, self._home.name, self._plan, self._fingerprints)
+
+        declared, states = self._plan.declared, self._store.database.write(enrol)
+        _log.info("Maintaining the views %s.", ", ".join(declared.views))
+        for name, tables in declared.tables().items():
+            self._captures[name] = Capture(
+                declared.systems[name], tables, states[name], queue, self._store.database.now, self._check
+            )
+        watcher = threading.Thread(target=self._watch_barriers, name="waypost-barriers", daemon=True)
+        try:
+            watcher.start()
+            for capture in self._captures.values():
+                capture.start()
+            self._apply_on(queue, stop)
+        finally:
+            self._over.set()
+            for capture in self._captures.values():
+                capture.stop()
+            queue.close()
+            watcher.join(_PARTING_SECONDS)
+            for capture in self._captures.values():
+                capture.join(_PARTING_SECONDS)
+
+    def _check(self, source: str, tables: Mapping[str, Table]) -> None:
+        """A process that was frozen must not take a source back from its successor."""
+        self._store.database.write(self._hold)
+        self._latest[source] = tables
+        Plan(self._plan.declared, dict(self._latest)).check(source)
+
+    def _watch_barriers(self) -> None:
+        asked_at = -_EAGER_FOR_SECONDS
+        while not self._over.wait(
+            _EAGER_SECONDS if time.monotonic() - asked_at < _EAGER_FOR_SECONDS else _LAZY_SECONDS
+        ):
+            with contextlib.suppress(StoreError):  # the next batch reports that
+                for name, barrier in self._store.read(registry.barriers, snapshot=False).items():
+                    if name in self._captures and self._captures[name].ask(barrier):
+                        asked_at = time.monotonic()
+
+    def _apply_on(self, queue: Queue, stop: threading.Event) -> None:
+        has_more, tidied_at = True, 0.0
+        while not stop.is_set():
+            batch = queue.take(0 if has_more else min(self._lease_seconds / 3, _TIDY_SECONDS))
+            began = time.monotonic()
+            if tidy := has_more or began - tidied_at > _TIDY_SECONDS:
+                tidied_at = began
+            has_more = self._apply(batch, tidy)
+            if not self._store.address.server and time.monotonic() - began > _LONG_SECONDS:
+                time.sleep(_YIELD_SECONDS)
+
+    def _apply(self, batch: list[tuple[str, Item]], tidy: bool) -> bool:
+        def work(tx: Transaction) -> Applier:
+            if self._store.address.server:  # or each long list of keys is planned anew
+                tx.execute("SELECT set_config('plan_cache_mode', 'force_generic_plan', true)")
+            self._hold(tx)
+            done = Applier(tx, self._home.name, self._plan, self._fingerprints, self._home.codec).run(batch, tidy=tidy)
+            if self._store.database.now() - tx.now > self._lease_seconds / 10:
+                self._hold(tx)
+            return done
+
+        done = self._store.database.write(work)
+        self._plan = done.plan
+        for name, capture in self._captures.items():
+            capture.stored(done.sources[name], batch)
+        self._report(done)
+        return done.has_more
+
+    def _report(self, done: Applier) -> None:
+        for name in done.built:
+            _log.info("The view %s is built.", name)
+        if time.monotonic() - self._reported_at > _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            for name in self._captures:
+                if not (state := done.sources[name]).progress.complete and not state.trouble:
+                    _log.info("The snapshot of %s has %s.", name, state.copied_text)

@@ -1,0 +1,85 @@
+"""Applies a source's edits to its mirrors, and works out which entities they touch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from waypost._store.transaction import Transaction
+from waypost._views import keys, mirrors, rows
+from waypost._views.items import Edit
+from waypost._views.plans import Edge, Lookup, Mirror, ViewPlan
+from waypost._views.registry import SourceState
+from waypost._views.sources.protocol import Row
+
+_MOST_TOUCHED = 100_000
+
+Changed: TypeAlias = dict[str, list[Row]]
+"""By key, each row as it was and as it is."""
+
+
+class TooMany(Exception):
+    """More rows are linked than should be held in memory."""
+
+
+class Mirrors:
+    def __init__(self, tx: Transaction, sources: Mapping[str, SourceState]) -> None:
+        self._tx = tx
+        self._sources = sources
+        self.changed: defaultdict[Mirror, Changed] = defaultdict(dict)
+
+    def number(self, mirror: Mirror, link: str | None = None) -> int:
+        return self._sources[mirror.source].numbers[link or mirror.name]
+
+    def rows_at(self, mirror: Mirror, wanted: Iterable[str]) -> dict[str, tuple[str, bytes]]:
+        return mirrors.rows_at(self._tx, self.number(mirror), wanted)
+
+    def keys_by(self, lookup: Lookup, values: set[str], most: int) -> Mapping[str, list[str]]:
+        """Where the values are keys, there may be no such rows."""
+        if lookup.link is None:
+            return {value: [value] for value in values}
+        if (found := mirrors.linked(self._tx, self.number(lookup.mirror, lookup.link), values, most)) is None:
+            raise TooMany
+        return found
+
+    def apply(self, mirror: Mirror, edits: Sequence[tuple[Edit, str]]) -> None:
+        """Each edit comes with its position."""
+        stored = self.rows_at(mirror, {key for edit, _ in edits for key in (edit.key, edit.former_key)})
+        before = {key: rows.unpack(packed) for key, (_, packed) in stored.items()}
+        after: dict[str, tuple[Row, str, bytes] | None] = {}
+        for (_, key, former_key, row, packed), position in edits:
+            if row is not None and packed is None:
+                earlier = after.get(former_key)
+                row = (earlier[0] if earlier else before.get(former_key, {})) | row
+            after[former_key] = None
+            after[key] = None if row is None else (row, position, packed or rows.pack(row))
+        kept = {key: new for key, new in after.items() if new}
+        mirrors.remove(self._tx, "rows", self.number(mirror), before.keys() - kept.keys())
+        mirrors.put_rows(self._tx, self.number(mirror), [(key, new[1], new[2]) for key, new in kept.items()])
+        now = {key: new[0] for key, new in kept.items()}
+        for link in mirror.links:
+            self.relink(mirror, link, before, now)
+        changed = self.changed[mirror]
+        for key, row in (*before.items(), *now.items()):
+            changed.setdefault(key, []).append(row)
+
+    def relink(self, mirror: Mirror, link: str, before: Mapping[str, Row], now: Mapping[str, Row]) -> None:
+        columns = mirror.links[link]
+        old, new = (
+            {(value, key) for key, row in found.items() if (value := keys.of_row(row, columns))}
+            for found in (before, now)
+        )
+        mirrors.relink(self._tx, self.number(mirror, link), old, new)
+
+    def touched(self, view: ViewPlan) -> set[str]:
+        """The parents are looked up as they are now. One that has moved has changed itself, and so is followed too."""
+        return self.changed[view.root].keys() | self._parents(view.edges)
+
+    def _parents(self, edges: Sequence[Edge]) -> set[str]:
+        found: set[str] = set()
+        for edge in edges:
+            mirror = edge.down.mirror
+            touched = [row for versions in self.changed[mirror].values() for row in versions]
+            touched += [rows.unpack(packed) for _, packed in self.rows_at(mirror, self._parents(edge.below)).values()]
+            values = {value for row in touched if (value := keys.of_row(row, edge.up.given))}
+            found.update(*self.keys_by(edge.up, values, _MOST_TOUCHED).values())
+        return found

@@ -1,0 +1,89 @@
+"""The SQL for mirrors of the sources' tables, for the indexes that joins and finds use, and for keys that await work.
+
+Each of these has a number, which with a colon begins the `slot` of its rows. One column leaves a database no choice
+of plan, however wrong its statistics.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from waypost._store.transaction import Transaction
+from waypost._views import batches
+
+
+def _span(number: int, after: str | None = None) -> tuple[str, str]:
+    """Bounds that are both left out. No slot ends at its colon, as the empty string is written in quotes."""
+    return f"{number}:{after or ''}", f"{number};"
+
+
+def rows_at(tx: Transaction, mirror: int, keys: Iterable[str]) -> dict[str, tuple[str, bytes]]:
+    """The position and the packed row of each that exists."""
+    start = len(prefix := f"{mirror}:")
+    sql = "SELECT slot, position, value FROM waypost_rows WHERE slot IN ({})"
+    return {row[0][start:]: row[1:] for row in batches.each(tx, sql, [prefix + key for key in keys])}
+
+
+def page(tx: Transaction, table: str, number: int, after: str | None, most: int) -> list[str]:
+    """Keys from `rows` or `dirty`, in order."""
+    sql = f"SELECT slot FROM waypost_{table} WHERE slot > ? AND slot < ? ORDER BY slot LIMIT ?"
+    return [slot.partition(":")[2] for (slot,) in tx.execute(sql, (*_span(number, after), most)).fetchall()]
+
+
+def put_rows(tx: Transaction, mirror: int, rows: Iterable[tuple[str, str, bytes]]) -> None:
+    sql = "INSERT INTO waypost_rows VALUES {} ON CONFLICT (slot) "
+    sql += "DO UPDATE SET position = excluded.position, value = excluded.value"
+    batches.insert(tx, sql, [(f"{mirror}:{key}", position, packed) for key, position, packed in rows])
+
+
+def remove(tx: Transaction, table: str, number: int, keys: Iterable[str]) -> None:
+    batches.each(tx, f"DELETE FROM waypost_{table} WHERE slot IN ({{}})", [f"{number}:{key}" for key in keys])
+
+
+def linked(tx: Transaction, link: int, values: Iterable[str], most: int) -> dict[str, list[str]] | None:
+    """The keys under each value, or None if they are more than `most`."""
+    start, found = len(prefix := f"{link}:"), defaultdict(list)
+    slots = [prefix + value for value in values]
+    for at in range(0, len(slots), 512):
+        sql = "SELECT slot, key FROM waypost_links WHERE slot IN ({}) LIMIT ?"
+        pairs = batches.each(tx, sql, slots[at : at + 512], most + 1)
+        if (most := most - len(pairs)) < 0:
+            return None
+        for slot, key in pairs:
+            found[slot[start:]].append(key)
+    return found
+
+
+def linked_to_all(tx: Transaction, link: int, values: list[str], after: str | None, most: int) -> list[str]:
+    also = " AND EXISTS (SELECT 1 FROM waypost_links WHERE slot = ? AND key = own.key)" * (len(values) - 1)
+    sql = f"SELECT key FROM waypost_links AS own WHERE slot = ?{also} AND key > ?"
+    parameters = *(f"{link}:{value}" for value in values), after or "", most
+    return [key for (key,) in tx.execute(f"{sql} ORDER BY key LIMIT ?", parameters)]
+
+
+def relink(tx: Transaction, link: int, old: set[tuple[str, str]], new: set[tuple[str, str]]) -> None:
+    """Each pair is a value and a key."""
+    for value, key in old - new:
+        tx.execute("DELETE FROM waypost_links WHERE slot = ? AND key = ?", (f"{link}:{value}", key))
+    added = sorted((f"{link}:{value}", key) for value, key in new - old)
+    batches.insert(tx, "INSERT INTO waypost_links VALUES {} ON CONFLICT DO NOTHING", added)
+
+
+def mark_dirty(tx: Transaction, build: int, keys: Collection[str]) -> None:
+    batches.insert(
+        tx, "INSERT INTO waypost_dirty VALUES {} ON CONFLICT DO NOTHING", [(f"{build}:{key}",) for key in sorted(keys)]
+    )
+
+
+def count_dirty(tx: Transaction, build: int) -> int:
+    return int(tx.execute("SELECT count(*) FROM waypost_dirty WHERE slot > ? AND slot < ?", _span(build)).fetchone()[0])
+
+
+def sweep(tx: Transaction, number: int, most: int) -> bool:
+    """Removes some of what has this number. False once there is nothing."""
+    for table, key in (("rows", "slot"), ("dirty", "slot"), ("links", "slot, key")):
+        sql = f"SELECT {key} FROM waypost_{table} WHERE slot > ? AND slot < ? ORDER BY {key} LIMIT ?"
+        if found := tx.execute(sql, (*_span(number), most)).fetchall():
+            bound = f"({key}) <= ({', '.join('?' * len(found[-1]))})"
+            tx.execute(f"DELETE FROM waypost_{table} WHERE slot > ? AND {bound}", (_span(number)[0], *found[-1]))
+            return True
+    return False

@@ -1,0 +1,142 @@
+"""The state of the views in a store, and their removal."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from waypost._errors import SourceError, StoreError, UsageError
+from waypost._journal.report import clock
+from waypost._steering.doctoring import Symptom
+from waypost._store.presence import Presence
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+from waypost._views import entities, keys, mirrors, registry, seen
+from waypost._views.definitions import Declared
+from waypost._views.registry import Progress, SourceState, ViewState
+
+_MOST_FAILURES = 5
+_SWEPT = 20_000
+_LEASE_SECONDS = 60
+_NEGLECTED_SECONDS = 300
+
+
+def _freshness(progress: Progress, now: float) -> dict[str, Any]:
+    return seen.freshness_of(progress.as_of, progress.position, progress.complete, now).to_json()
+
+
+def _of_source(name: str, state: SourceState, now: float) -> dict[str, Any]:
+    return {
+        "source": name,
+        "capture": state.capture,
+        **_freshness(state.progress, now),
+        "copied_rows": state.copied,
+        "expected_rows": state.expected,
+        "retained_bytes": state.retained_bytes,
+        "error": state.trouble,
+    }
+
+
+def _of_view(tx: Transaction, name: str, state: ViewState) -> dict[str, Any]:
+    existing, failed = entities.count(tx, state.serving or 0)
+    failures = entities.failures(tx, state.serving or 0, _MOST_FAILURES) if failed else []
+    return {
+        "view": name,
+        "entities": existing,
+        "failed": failed,
+        "failures": [{"key": seen.plain_key(keys.value_of(key)), "error": error} for key, error in failures],
+        "building": bool(state.building or not state.fingerprint),
+        "backlog": mirrors.count_dirty(tx, state.building or state.serving or 0),
+        "freshness": {source: _freshness(progress, tx.now) for source, progress in state.sources.items()},
+    }
+
+
+def status(store: Store, only: str | None, declared: Declared | None) -> list[dict[str, Any]]:
+    """With the declarations, each source is asked how much it retains, which matters most when nothing is running."""
+
+    def of_app(tx: Transaction, app: str) -> dict[str, Any]:
+        owner = registry.maintainer(tx, store, app)
+        return {
+            "app": app,
+            "maintainer": owner and owner.partition(" ")[2],
+            "sources": [_of_source(name, state, tx.now) for name, state in registry.sources_of(tx, app).items()],
+            "views": [_of_view(tx, name, state) for name, state in registry.views_of(tx, app).items()],
+        }
+
+    found = store.read(lambda tx: [of_app(tx, app) for app in registry.apps(tx) if only in (None, app)])
+    for each in [source for app in found for source in app["sources"]]:
+        if declared and (system := declared.systems.get(each["source"])):
+            try:
+                with contextlib.closing(system._open()) as source:
+                    each["retained_bytes"] = source.retained_bytes(each["capture"])
+            except SourceError as error:
+                each["error"] = str(error)
+    return found
+
+
+def drop(store: Store, app: str, declared: Declared, *, unused: bool, force: bool) -> dict[str, list[str]]:
+    """A source stays on record until what was made in it is gone, so that this can be tried again."""
+
+    def claim(tx: Transaction) -> int:
+        if epoch := registry.claim(tx, store, app, owner, _LEASE_SECONDS):
+            return epoch
+        raise UsageError(f"The views of {app} are being maintained; stop `waypost views run` first.")
+
+    def drop_views(tx: Transaction) -> list[str]:
+        going = {
+            name: state for name, state in registry.views_of(tx, app).items() if not (unused and name in declared.views)
+        }
+        for name, state in going.items():
+            registry.drop_view(tx, name, state)
+        return list(going)
+
+    presence = Presence.of(store.address)
+    owner, left = presence.enter(os.urandom(8).hex()), list[str]()
+    try:
+        epoch = store.write(claim)
+        dropped = {"views": store.write(drop_views), "sources": []}
+        for name, state in store.read(lambda tx: registry.sources_of(tx, app)).items():
+            if unused and name in declared.tables():
+                continue
+            if problem := _drop_capture(declared, name, state):
+                left.append(problem)
+            if force or not problem:
+                store.write(functools.partial(registry.drop_source, name=name, state=state))
+                dropped["sources"].append(name)
+        while store.write(lambda tx: registry.sweep(tx, _SWEPT)):
+            pass
+        store.write(lambda tx: registry.hold(tx, app, epoch, 0))
+    finally:
+        presence.leave()
+    if left and not force:
+        raise SourceError(f"{' '.join(left)} Try again, or give it up with --force.")
+    return dropped | {"left": left}
+
+
+def _drop_capture(declared: Declared, name: str, state: SourceState) -> str | None:
+    """Returns what went wrong."""
+    remains = f"What is named {state.capture} is left in the source {name}"
+    if name not in declared.systems:
+        return f"{remains}, which the app no longer declares."
+    try:
+        with contextlib.closing(declared.systems[name]._open()) as source:
+            source.drop(state.capture)
+    except SourceError as error:
+        return f"{remains}. {error}"
+    return None
+
+
+def symptoms(store: Store) -> list[Symptom]:
+    def neglected(tx: Transaction) -> list[str]:
+        return [
+            f"The source {name} has not been followed {f'since {clock(as_of)}' if as_of else 'yet'}, "
+            f"and keeps its log for the views of {app}; see `waypost views status`."
+            for app in registry.apps(tx)
+            for name, state in registry.sources_of(tx, app).items()
+            if tx.now - ((as_of := state.progress.as_of) or 0) > _NEGLECTED_SECONDS
+        ]
+
+    try:
+        return [Symptom("warning", None, text) for text in store.read(neglected)]
+    except StoreError as error:
+        return [Symptom("error", None, str(error))]

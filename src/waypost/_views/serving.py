@@ -1,0 +1,162 @@
+"""Reads of a view, which need only the store. They wait for the maintainer where their contract is not met yet.
+
+What they return is plain lists and text, which a journal can keep without any of the app's classes.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from waypost._errors import EntityFailed, Lagging, UsageError
+from waypost._runtime.drivers import Driver
+from waypost._runtime.wakeups import Signal
+from waypost._store.store import Store
+from waypost._store.transaction import Transaction
+from waypost._views import entities, keys, mirrors, registry
+from waypost._views.entities import Entity
+from waypost._views.registry import ViewState
+
+Reading: TypeAlias = list[Any]
+"""The store's time, each source's progress, and the entities."""
+Look: TypeAlias = Callable[[Transaction], tuple[ViewState | None, list[Entity]]]
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.025
+_ONE = (
+    f"SELECT state, {entities.COLUMNS} FROM waypost_views LEFT JOIN waypost_entities "
+    "ON key = ? AND build + 0 = serving WHERE name = ?"
+)
+
+
+def _nothing(key: str) -> Entity:
+    return Entity(key, 0, None, None, None, None)
+
+
+def one(name: str, key: str) -> Look:
+    def look(tx: Transaction) -> tuple[ViewState | None, list[Entity]]:
+        if (row := tx.execute(_ONE, (key, name)).fetchone()) is None:
+            return None, []
+        return registry.view_state(row[0]), [Entity._make(row[1:]) if row[1] else _nothing(key)]
+
+    return look
+
+
+def several(name: str, choose: Callable[[Transaction, ViewState], Sequence[str]]) -> Look:
+    def look(tx: Transaction) -> tuple[ViewState | None, list[Entity]]:
+        if (state := registry.view(tx, name)) is None or not state.serving:
+            return state, []
+        found = entities.at(tx, state.serving, set(wanted := choose(tx, state)))
+        return state, [found.get(key) or _nothing(key) for key in wanted]
+
+    return look
+
+
+def matching(name: str, entries: dict[str, str], after: str | None, most: int) -> Look:
+    def choose(tx: Transaction, state: ViewState) -> list[str]:
+        if unknown := [field for field in entries if field not in state.index]:
+            known = ", ".join(state.index) or "none"
+            raise UsageError(f"The view {name} has no index on {unknown[0]} (it has {known}); declare one with index=.")
+        return mirrors.linked_to_all(tx, state.serving or 0, list(entries.values()), after, most)
+
+    return several(name, choose)
+
+
+@dataclass
+class Request:
+    open_store: Callable[[], Store]
+    """Not called by a replay."""
+    name: str
+    max_lag_seconds: float | None
+    timeout_seconds: float
+
+    @property
+    def store(self) -> Store:
+        return self.open_store()
+
+    async def read(self, driver: Driver, look: Look, *, alone: bool, check: Callable[[ViewState], object]) -> Reading:
+        """One entity `alone` is read in one statement, and is whole even while its neighbours are being recomputed."""
+        store, barriers = self.store, dict[str, int]()
+        began = store.database.now()
+        while True:
+            state, found = store.read(look, snapshot=not alone)
+            now, behind = store.database.now(), self._behind(state, began, barriers)
+            if state and state.serving:
+                check(state)
+                if not behind and (alone or not state.torn):
+                    return self._reading(now, state, found)
+                if unasked := [name for name in behind if name not in barriers]:
+                    barriers |= await driver.commit(store, lambda tx: registry.ask_barriers(tx, unasked), alone=True)
+            if now - began >= self.timeout_seconds:
+                raise store.read(lambda tx: self._lagging(tx, state, behind))  # noqa: B023
+            await pause(driver, now - began)
+
+    def _behind(self, state: ViewState | None, began: float, barriers: dict[str, int]) -> list[str]:
+        """A barrier is known by its number, so it depends on no clock."""
+        if state is None or self.max_lag_seconds is None:
+            return (
+                [name for name, each in state.sources.items() if not each.complete]
+                if state and not state.serving
+                else []
+            )
+        oldest = began - self.max_lag_seconds if self.max_lag_seconds else float("inf")
+        return [
+            name
+            for name, each in state.sources.items()
+            if not (each.complete and ((each.as_of or 0) >= oldest or 0 < barriers.get(name, 0) <= each.answered))
+        ]
+
+    def _reading(self, now: float, state: ViewState, found: list[Entity]) -> Reading:
+        for entity in found:
+            if entity.error:
+                raise EntityFailed(f"The view {self.name} has failed on {keys.value_of(entity.key)!r}: {entity.error}")
+        sources = {name: [each.as_of, each.position, each.complete] for name, each in state.sources.items()}
+        return [now, sources, [list(entity) for entity in found]]
+
+    def _lagging(self, tx: Transaction, state: ViewState | None, behind: list[str]) -> Lagging:
+        app = registry.app_with(tx, "views", self.name)
+        head = f"The view {self.name} could not be read as asked within {self.timeout_seconds:g} seconds"
+        if state is None or app is None:
+            never = f"it has never been maintained in the store {self.store.address}"
+            return Lagging(f"{head}: {never}. Start `waypost views run FILE`.")
+        sources, causes = registry.sources_of(tx, app), []
+        for name in behind:
+            source, as_of = sources.get(name), state.sources[name].as_of
+            cause = f"{name} is {tx.now - as_of:.1f} seconds behind" if as_of else f"{name} is not loaded yet"
+            if source and not source.progress.complete:
+                cause = f"the snapshot of {name} has {source.copied_text}"
+            causes.append(f"{cause} ({source.trouble})" if source and source.trouble else cause)
+        causes += ["it is being rebuilt"] * bool(state.building) + ["a large change is being applied"] * state.backlog
+        advice = (
+            ""
+            if registry.maintainer(tx, self.store, app)
+            else " No maintainer is running: start `waypost views run FILE`."
+        )
+        return Lagging(f"{head}: {'; '.join(causes) or 'it is not built yet'}.{advice}", behind)
+
+    async def changes(self, driver: Driver, cursor: str | None, most: int) -> list[Any]:
+        """The next cursor and the entities. It waits out the timeout for the first of them."""
+        began = self.store.database.now()
+        while True:
+            following, found = self.store.read(lambda tx: self._page(tx, cursor, most))
+            if (waited := self.store.database.now() - began) >= self.timeout_seconds or found:
+                return [following, [list(entity) for entity in found]]
+            await pause(driver, waited)
+
+    def _page(self, tx: Transaction, cursor: str | None, most: int) -> tuple[str, list[Entity]]:
+        """A cursor has the view's birth, the version at which its reader began, and the last that it was given."""
+        if (state := registry.view(tx, self.name)) is None or not state.serving:
+            return cursor or "", []
+        parts = re.fullmatch(rf"{state.birth}\.(\d{{1,18}})\.(\d{{1,18}})", cursor or "")
+        newest = registry.last_number(tx)
+        began, last = (int(parts[1]), int(parts[2])) if parts else (newest, 0)
+        if cursor and not (parts and state.horizon <= max(began, last) <= newest):
+            raise UsageError(
+                f"The feed of {self.name} cannot go on from {cursor!r:.60}, which is too old or of another view or "
+                "store; start again with no cursor, and drop what that does not give."
+            )
+        found = entities.since(tx, state.serving, last, most)
+        return f"{state.birth}.{began}.{found[-1].version if found else last}", found
+
+
+async def pause(driver: Driver, waited_seconds: float) -> None:
+    await driver.wait(Signal(), 0, min(max(_FIRST_PAUSE_SECONDS, waited_seconds / 20), _LONGEST_PAUSE_SECONDS))

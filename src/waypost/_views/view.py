@@ -1,0 +1,240 @@
+"""A view, as its readers have it."""
+
+import functools
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from datetime import date, time
+from decimal import Decimal
+from typing import Any, TypeAlias, TypeVar
+from uuid import UUID
+
+from waypost._errors import Stale, Undecodable, UsageError
+from waypost._journal.states import Reason
+from waypost._policy.durations import Duration, seconds
+from waypost._policy.retries import whole_number
+from waypost._runtime import context
+from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
+from waypost._store.store import Store
+from waypost._values import display
+from waypost._values.codec import Codec
+from waypost._values.encoding import Purpose, to_tree
+from waypost._views import keys, recalling, registry, rows, seen, serving
+from waypost._views.computing import index_entry
+from waypost._views.registry import ViewState
+from waypost._views.seen import Feed, Seen, Update
+from waypost._views.serving import Look, Request
+
+T = TypeVar("T")
+_Lag: TypeAlias = Duration | None
+
+_MOST_ENTITIES = 10_000
+_KINDS: dict[str, Any] = {"text": str | UUID, "number": int | float | Decimal, "bytes": bytes, "time": date | time}
+
+
+class View:
+    """One entity for each row of a root table, kept up by `waypost views run`. Reading it needs only the store.
+
+    `max_lag` is how old each source's part may be, and 0 waits for all that was committed before the call. A read that
+    cannot have that within `timeout` raises Lagging. In a workflow, each call is a recorded step.
+    """
+
+    def __init__(self, name: str, store: Callable[[], Store], codec: Codec | None) -> None:
+        """Without a codec, values are plain JSON."""
+        self.name = name
+        self._store = store
+        self._codec = codec or Codec()
+        self._decode = codec.value_of if codec else display.plain
+
+    def __repr__(self) -> str:
+        return f"<View {self.name!r}>"
+
+    async def read(self, key: Any, *, max_lag: _Lag = None, timeout: Duration = 5) -> Seen:
+        """The entity under this key, which is a tuple if the table's has several columns."""
+        return await self._read(ASYNC, key, max_lag, timeout)
+
+    def read_sync(self, key: Any, *, max_lag: _Lag = None, timeout: Duration = 5) -> Seen:
+        """`read` for a plain `def`."""
+        return BLOCKING.run(self._read(BLOCKING, key, max_lag, timeout))
+
+    async def read_many(self, keys: Sequence[Any], *, max_lag: _Lag = None, timeout: Duration = 5) -> list[Seen]:
+        """These entities, all as the view was at one moment."""
+        return await self._read_many(ASYNC, keys, max_lag, timeout)
+
+    def read_many_sync(self, keys: Sequence[Any], *, max_lag: _Lag = None, timeout: Duration = 5) -> list[Seen]:
+        """`read_many` for a plain `def`."""
+        return BLOCKING.run(self._read_many(BLOCKING, keys, max_lag, timeout))
+
+    async def find(
+        self,
+        where: Mapping[str, Any],
+        *,
+        after: Any = None,
+        limit: int = 100,
+        max_lag: _Lag = None,
+        timeout: Duration = 5,
+    ) -> list[Seen]:
+        """The entities whose indexed fields have these values. For the next page, `after` is the last one's key."""
+        return await self._find(ASYNC, where, after, limit, max_lag, timeout)
+
+    def find_sync(
+        self,
+        where: Mapping[str, Any],
+        *,
+        after: Any = None,
+        limit: int = 100,
+        max_lag: _Lag = None,
+        timeout: Duration = 5,
+    ) -> list[Seen]:
+        """`find` for a plain `def`."""
+        return BLOCKING.run(self._find(BLOCKING, where, after, limit, max_lag, timeout))
+
+    async def changes(self, cursor: str | None = None, *, limit: int = 1000, wait: Duration = 0) -> Feed:
+        """What has changed since `cursor`, or without one everything, oldest first. It may `wait` for the first."""
+        return await self._changes(ASYNC, cursor, limit, wait)
+
+    def changes_sync(self, cursor: str | None = None, *, limit: int = 1000, wait: Duration = 0) -> Feed:
+        """`changes` for a plain `def`."""
+        return BLOCKING.run(self._changes(BLOCKING, cursor, limit, wait))
+
+    async def unchanged(self, key: Any, *, fields: Collection[str] | None = None, timeout: Duration = 5) -> None:
+        """Reads behind a barrier, and raises Stale unless the entity, or these fields, are as the run saw them."""
+        await self._unchanged(ASYNC, key, fields, timeout)
+
+    def unchanged_sync(self, key: Any, *, fields: Collection[str] | None = None, timeout: Duration = 5) -> None:
+        """`unchanged` for a plain `def`."""
+        BLOCKING.run(self._unchanged(BLOCKING, key, fields, timeout))
+
+    def _request(self, max_lag: _Lag, timeout: Duration) -> Request:
+        lag_seconds = None if max_lag is None else seconds(max_lag, "max_lag=", zero=True)
+        if lag_seconds is not None and getattr(context.place.get(), "loan", None):
+            raise UsageError(
+                f"A transaction must not wait for the view {self.name}; check it in the transaction's guard."
+            )
+        return Request(self._store, self.name, lag_seconds, seconds(timeout, "timeout=", zero=True))
+
+    def _key(self, key: Any) -> str:
+        parts = key if isinstance(key, tuple | list) else [key]
+        try:
+            if parts and not any(part is None for part in parts):
+                return keys.of_values(parts)
+        except (TypeError, ValueError):
+            pass
+        raise UsageError(f"A key of the view {self.name} is a column's value or a tuple of them, not {key!r:.60}.")
+
+    def _check_keys(self, given: Sequence[Any], state: ViewState) -> None:
+        """A key of the wrong type would else pass for an entity that does not exist."""
+        for key in given:
+            parts, kinds = key if isinstance(key, tuple | list) else [key], state.key_kinds
+            if len(parts) != len(kinds) or not all(
+                map(isinstance, parts, [_KINDS.get(kind, object) for kind in kinds])
+            ):
+                raise UsageError(f"A key of the view {self.name} is ({', '.join(kinds)}), not {key!r:.60}.")
+
+    async def _read(self, driver: Driver, key: Any, max_lag: _Lag, timeout: Duration) -> Seen:
+        look = serving.one(self.name, self._key(key))
+        return (await self._seen(driver, "read", {"key": key}, self._request(max_lag, timeout), look, [key]))[0]
+
+    def _read_typed(self, text: str, max_lag: _Lag, timeout: Duration) -> Seen:
+        """`read_sync` for a key as a person types it. Where its column may hold any type, JSON is tried first."""
+        request = self._request(None, timeout)
+        BLOCKING.run(request.read(BLOCKING, serving.one(self.name, ""), alone=True, check=bool))
+        state = self._store().read(lambda tx: registry.view(tx, self.name))
+        for key in keys.typed(text, state.key_kinds if state else []):
+            if (found := self.read_sync(key, max_lag=max_lag, timeout=timeout)).value is not None:
+                break
+        return found
+
+    async def _read_many(self, driver: Driver, given: Sequence[Any], max_lag: _Lag, timeout: Duration) -> list[Seen]:
+        if not isinstance(given, list | tuple) or len(given) > _MOST_ENTITIES:
+            raise UsageError(f"read_many takes a list of at most {_MOST_ENTITIES:,} keys, not {given!r:.60}.")
+        wanted = [self._key(key) for key in given]
+        look = serving.several(self.name, lambda *_: wanted)
+        return await self._seen(driver, "read_many", {"keys": given}, self._request(max_lag, timeout), look, given)
+
+    async def _find(
+        self, driver: Driver, where: Mapping[str, Any], after: Any, limit: int, max_lag: _Lag, timeout: Duration
+    ) -> list[Seen]:
+        if not isinstance(where, Mapping) or not where:
+            raise UsageError(f"find takes a mapping of indexed fields to their values, not {where!r:.60}.")
+        plain = {
+            field: display.plain(to_tree(value, self._codec.catalog, field, Purpose.JSON))
+            for field, value in where.items()
+        }
+        if nested := [field for field, value in plain.items() if isinstance(value, dict | list)]:
+            raise UsageError(f"find compares {nested[0]} with one plain value.")
+        entries = {field: index_entry(field, value) for field, value in plain.items()}
+        look = serving.matching(self.name, entries, None if after is None else self._key(after), _limit(limit))
+        arguments = {"where": plain, "after": after, "limit": limit}
+        return await self._seen(driver, "find", arguments, self._request(max_lag, timeout), look, [])
+
+    async def _seen(
+        self, driver: Driver, action: str, arguments: dict[str, Any], request: Request, look: Look, given: Sequence[Any]
+    ) -> list[Seen]:
+        check = functools.partial(self._check_keys, given)
+        work = functools.partial(request.read, look=look, alone=action == "read", check=check)
+        reading = await recalling.perform(driver, f"{self.name}.{action}", arguments, work)
+        recalling.note(self.name, reading[2])
+        return await self._decoded(driver, lambda: seen.seen_in(reading, self._decode))
+
+    async def _changes(self, driver: Driver, cursor: str | None, limit: int, wait: Duration) -> Feed:
+        if not isinstance(cursor, str | None):
+            raise UsageError(f"A cursor is the text that the last call gave, not {cursor!r:.60}.")
+        request = self._request(None, seconds(wait, "wait=", zero=True))
+        work: Callable[[Driver], Awaitable[Any]] = functools.partial(request.changes, cursor=cursor, most=_limit(limit))
+        following, found = await recalling.perform(driver, f"{self.name}.changes", {"cursor": cursor}, work)
+
+        def feed() -> Feed:
+            return Feed(
+                [Update(keys.value_of(each[0]), seen.value_in(each, self._decode), *each[1:3]) for each in found],
+                following,
+            )
+
+        return await self._decoded(driver, feed)
+
+    async def _decoded(self, driver: Driver, decode: Callable[[], T]) -> T:
+        try:
+            return decode()
+        except Undecodable as error:
+            why = f"an entity of the view {self.name} cannot be read: {error}"
+        if isinstance(branch := context.place.get(), context.Branch):
+            await branch.execution.block(driver, Reason.UNDECODABLE, {"why": why, "calls": [branch.after]})
+        raise Undecodable(f"A{why[1:]}.")
+
+    async def _unchanged(self, driver: Driver, key: Any, fields: Collection[str] | None, timeout: Duration) -> None:
+        if fields is not None and (
+            isinstance(fields, str) or not fields or not all(isinstance(f, str) for f in fields)
+        ):
+            raise UsageError(f"fields= is a list of one or more names, not {fields!r:.60}.")
+        if context.place.get() is None:
+            raise UsageError(
+                f"{self.name}.unchanged compares with what a run has read, and was called outside any run."
+            )
+        text, request, shown = self._key(key), self._request(0, timeout), f"{self.name}[{key!r:.60}]"
+
+        async def compare(driver: Driver) -> None:
+            here = context.place.get()
+            if not isinstance(here, context.Inside) or (earlier := recalling.last_seen(here, self.name, text)) is None:
+                raise Stale(f"the run has not read {shown}, so there is nothing to compare with")
+            reading = await request.read(driver, serving.one(self.name, text), alone=True, check=bool)
+            if differences := self._differences(earlier[1], reading[2][0][4:], fields):
+                raise Stale(
+                    f"{shown} has changed since call {earlier[0]}: {'; '.join(differences)}", differences, earlier[0]
+                )
+
+        await recalling.perform(driver, f"{self.name}.unchanged", {"key": key, "fields": sorted(fields or ())}, compare)
+
+    def _differences(self, old: Sequence[Any], new: Sequence[Any], fields: Collection[str] | None) -> list[str]:
+        """In plain JSON, which needs no class."""
+        before, now = (plain and rows.from_json(plain) for plain, _ in (old, new))
+        if fields and before is not None and now is not None:
+            if unknown := [field for field in fields if not (rows.has(before, field) or rows.has(now, field))]:
+                raise UsageError(
+                    f"fields= names {unknown[0]}, which this entity of the view {self.name} does not have."
+                )
+            before, now = ({field: rows.field(value, field) for field in fields} for value in (before, now))
+        return [text.replace("result", "value", 1) for text in self._codec.differences(before, now)]
+
+
+def _limit(limit: int) -> int:
+    if whole_number(limit, "limit=", least=1) > _MOST_ENTITIES:
+        raise UsageError(f"limit= is at most {_MOST_ENTITIES:,}, not {limit}.")
+    return limit

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import waypost
+
+from support import shop
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('shop["products"]', 'shop["produce"]', "source shop cannot be captured.*produce"),
+        ('"order_ref"', '"order_rf"', "column order_rf, which billing.charges does not have; did you mean order_ref"),
+        ('"order_ref": "id"', '"id": "id"', r"joins billing.charges.id \(number\) to shop.orders.id \(text\)"),
+        ('["ssn"]', '["snn"]', "exclude= names the column snn"),
+        ('["ssn"]', '["id"]', "in the key of shop.customers"),
+        ('{"customers": ["ssn"]}', '{"customer": ["ssn"]}', "customer"),
+        ('{"customers": ["ssn"]}', '{"orders": ["customer_id"]}', "customer_id, which is excluded"),
+        ("billing.db", "nowhere.db", "source billing cannot be captured.*nowhere.db"),
+        ('billing["charges"]', 'billing["heap"]', "heap.*primary key"),
+    ],
+)
+def test_what_cannot_be_captured_is_refused_by_name_and_nothing_is_touched(sync_project, old, new, cause):
+    shop.create()
+    shop.sql("CREATE TABLE heap (order_ref TEXT)", "billing")
+    before = {path: path.read_bytes() for path in Path().glob("*.db")}
+    app = sync_project.load(shop.VIEWS.replace(old, new)).app
+    with pytest.raises(waypost.SourceError, match=cause):
+        waypost.Maintainer(app).run()
+    assert ({path: path.read_bytes() for path in Path().glob("*.db")}, Path(".waypost").exists()) == (before, False)
+
+
+async def waits(row): ...
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda app, shop: app.source("Shop 2", "sqlite:///a"), "The name of a source"),
+        (lambda app, shop: app.source("b", "oracle://u:hunter2@h"), "a URL that starts postgresql://"),
+        (lambda app, shop: app.source("shop", "sqlite:///other.db"), "already has another source"),
+        (lambda app, shop: app.source("b", "sqlite:///a", exclude={"t": "ssn"}), "is a list of names"),
+        (lambda app, shop: app.view(len), "start with a source's table"),
+        (lambda app, shop: app.view(shop["t"])(waits), "plain `def`"),
+        (lambda app, shop: app.view(shop["t"])(lambda row: 1), "see name="),
+        (lambda app, shop: app.view(shop["t"], name="v", index="id")(len), "index= is a list"),
+        (lambda app, shop: app.view(shop["t"], name="v", more=shop["u"])(len), "more= must be a waypost.one"),
+        (lambda app, shop: app.view(shop["t"], name="v", more=waypost.one(shop["u"], on={"a": "b"}))(len), "row, more"),
+        (lambda app, shop: waypost.many(shop["t"], on="id"), "on= maps"),
+        (lambda app, shop: waypost.App("other").view(shop["t"], name="v")(len), "not of a source that its app has"),
+        (lambda app, shop: waypost.Maintainer(app).run(), "declares no view"),
+    ],
+)
+def test_a_bad_declaration_is_refused(mistake, cause):
+    app = waypost.App("test")
+    with pytest.raises(waypost.UsageError, match=cause) as refusal:
+        mistake(app, app.source("shop", "sqlite:///shop.db"))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_two_apps_cannot_maintain_one_name(maintain):
+    maintain().orders.read_sync("W1", timeout=60)
+    other = waypost.App("other")
+    other.view(other.source("mine", "sqlite:///shop.db")["orders"], name="orders")(len)
+    with pytest.raises(waypost.UsageError, match="The app test already has orders among its views"):
+        waypost.Maintainer(other).run()
+    other.close()
+
+
+def test_a_reader_needs_neither_the_sources_nor_their_drivers(maintain):
+    maintain().orders.read_sync("W1", timeout=60)
+    program = """
+import sys, waypost
+sys.modules["psycopg"] = None
+app = waypost.App("reader")
+orders = app.view(app.source("shop", "postgresql://nobody@localhost:1/none")["orders"], name="orders")(len)
+print(orders.read_sync("W1", max_lag=0, timeout=60).value["cents"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"2300\n"
