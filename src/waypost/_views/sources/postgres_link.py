@@ -1,0 +1,185 @@
+"""One connection to a PostgreSQL source, on which every wait has an end and every failure is a SourceError."""
+
+import selectors
+from collections.abc import Generator, Iterator
+from typing import Any, Self
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import Transformer
+
+from waypost._errors import SourceError
+from waypost._store.urls import Server
+
+SILENCE_SECONDS = 10.0
+_TICK_SECONDS = 0.1
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "3",
+    "keepalives_count": "3",
+    "fallback_application_name": "waypost",
+}
+_SESSION = {
+    # Values travel as text, which these shape.
+    "TimeZone": "UTC",
+    "DateStyle": "ISO, MDY",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "row_security": "off",  # a policy then fails the query, where it would have hidden rows
+    "synchronous_commit": "on",  # only what is flushed is decoded
+    "default_transaction_isolation": "read committed",
+    "jit": "off",
+    "lock_timeout": "0",
+    # The consumer may pause at any point.
+    "statement_timeout": "0",
+    "transaction_timeout": "0",
+    "idle_session_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "wal_sender_timeout": "2min",  # not 0, or a frozen maintainer would hold up the server's shutdown for ever
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "3",
+    "tcp_keepalives_count": "3",
+}
+_COPYING = (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
+
+
+def literal(text: str) -> str:
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+class Refused(SourceError):
+    """The server answered with an error."""
+
+    sqlstate = ""
+
+
+class Link:
+    """Its generators yield None while they wait, and go on waiting for as long as the server is at work for them."""
+
+    def __init__(self, server: Server, **options: str) -> None:
+        self._server = server
+        try:
+            given: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(server.conninfo) | options
+            given["client_encoding"] = "UTF8"
+            self._connection = psycopg.connect(**given, autocommit=True)
+        except (psycopg.Error, UnicodeError) as error:
+            raise SourceError(self._says("cannot be reached", error) + " Check the URL, and that it is up.") from None
+        self._raw = self._connection.pgconn
+        self._silent_seconds = 0.0
+        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._selector.register(self._raw.socket, selectors.EVENT_READ)
+        self.pid = self._raw.backend_pid
+        self.version = self._raw.server_version
+        try:
+            self._settle()
+        except BaseException:
+            self.close()
+            raise
+
+    def _settle(self) -> None:
+        if self.rows("SELECT pg_backend_pid()") != [(self.pid,)]:  # a pooler makes up the id that it gives at the start
+            raise SourceError(f"{self._server.shown} is a connection pooler. Give the URL of PostgreSQL itself.")
+        pairs = ", ".join(f"('{name}', '{value}')" for name, value in _SESSION.items())
+        self.rows(
+            f"SELECT set_config(name, value, false) FROM (VALUES {pairs}) AS wanted (name, value) "
+            "WHERE current_setting(name, true) IS NOT NULL"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def rows(self, sql: str) -> list[Any]:
+        """Those of the last statement. It is for what the server answers at once."""
+        rows: list[Any] = []
+        for _ in self._ask(sql, rows, is_patient=False):
+            pass
+        return rows
+
+    def await_rows(self, sql: str) -> Generator[None, None, list[Any]]:
+        rows: list[Any] = []
+        yield from self._ask(sql, rows, is_patient=True)
+        return rows
+
+    def messages(self) -> Iterator[bytes | None]:
+        """What the server sends in the COPY that has been started."""
+        take = self._raw.get_copy_data
+        try:
+            while True:
+                size, data = take(1)
+                if size > 0:
+                    yield bytes(data)
+                elif size < 0:
+                    break
+                elif not self._hears(is_patient=True):
+                    yield None
+            yield from self._results([], is_patient=False)
+        except psycopg.Error as error:
+            raise self._lost(error) from None
+
+    def tell(self, message: bytes) -> None:
+        """Sends within COPY BOTH. What the socket cannot take now goes with the next wait."""
+        try:
+            self._raw.put_copy_data(message)
+            self._raw.flush()
+        except psycopg.Error as error:
+            raise self._lost(error) from None
+
+    def _ask(self, sql: str, rows: list[Any], is_patient: bool) -> Iterator[None]:
+        try:
+            self._raw.send_query(sql.encode())
+            yield from self._results(rows, is_patient)
+        except psycopg.Error as error:
+            raise self._lost(error) from None
+
+    def _results(self, rows: list[Any], is_patient: bool) -> Iterator[None]:
+        while True:
+            while self._raw.is_busy():
+                if not self._hears(is_patient):
+                    yield None
+            if (result := self._raw.get_result()) is None or result.status in _COPYING:
+                return
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                error = psycopg.errors.error_from_result(result)
+                refusal = Refused(self._says("failed", error))
+                refusal.sqlstate = error.sqlstate or ""
+                self.close()  # it may be inside a transaction that has failed
+                raise refusal
+            loader = Transformer()
+            loader.set_pgresult(result)
+            rows[:] = loader.load_rows(0, result.ntuples, tuple)
+
+    def _hears(self, is_patient: bool) -> bool:
+        """Silence is counted in ticks waited, so that a pause of this process is not held against the server."""
+        self._raw.flush()
+        if self._selector.select(_TICK_SECONDS):
+            self._raw.consume_input()
+            self._silent_seconds = 0
+            return True
+        self._silent_seconds += _TICK_SECONDS
+        if self._silent_seconds >= SILENCE_SECONDS:
+            if not (is_patient and self._is_at_work()):
+                raise self._lost(f"it has not answered for {SILENCE_SECONDS:g} seconds")
+            self._silent_seconds = 0
+        return False
+
+    def _is_at_work(self) -> bool:
+        """The server says nothing while it waits for a lock, or decodes a large transaction on other tables."""
+        with Link(self._server) as other:
+            waits = other.rows(f"SELECT wait_event_type FROM pg_stat_activity WHERE pid = {self.pid}")
+        return waits not in ([], [("Client",)], [("Activity",)]) or bool(self._selector.select(0))
+
+    def _lost(self, cause: object) -> SourceError:
+        self.close()
+        return SourceError(self._says("was lost", cause))
+
+    def _says(self, what: str, cause: object) -> str:
+        text = self._server.without_password(str(cause))
+        return f"The source {self._server.shown} {what}: {' '.join(text.split()).rstrip('.')}."
