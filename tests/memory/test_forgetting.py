@@ -171,3 +171,23 @@ def test_a_run_that_was_handed_the_words_by_an_emit_is_named_and_erased_too(sync
     assert agent.facts.forget_sync(("a",), erase_runs=True) == waypost.Forgotten(1, ["r"], [listener])
     agent.listen.resume(listener)
     assert agent.facts.forget_sync(("a",), erase_runs=True) == waypost.Forgotten(0, [listener], [])
+
+
+def test_on_postgres_the_locks_of_a_forget_do_not_grow_with_its_scopes(postgres_url):
+    app = waypost.App("test", store=postgres_url)
+    facts = app.memory("facts")
+    for n in range(20):
+        facts.put_sync(("users", str(n)), "k", "tea")
+
+    @app.transaction
+    def forget(db):
+        count = facts.forget_sync(("users",)).count
+        sql = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+        return count, db.execute(sql).fetchone()[0]
+
+    @app.workflow
+    def main():
+        return forget()
+
+    assert main.run("r") == (20, 0)
+    app.close()

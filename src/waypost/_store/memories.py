@@ -84,14 +84,17 @@ class Shelf:
         vectors.remove(tx, self.id, serial)
 
 
-def shelf(tx: Transaction, shelf_id: str) -> Shelf | None:
-    sql = "SELECT token, serial, memories, length, removals, id FROM waypost_shelves WHERE id = ?"
+def shelf(tx: Transaction, shelf_id: str, locking: str = "") -> Shelf | None:
+    sql = f"SELECT token, serial, memories, length, removals, id FROM waypost_shelves WHERE id = ?{locking}"
     return Shelf(*row) if (row := tx.execute(sql, (shelf_id,)).fetchone()) else None
 
 
 def shelf_to_change(tx: Transaction, shelf_id: str) -> Shelf | None:
+    """Only one with no row is locked by name, as PostgreSQL has room for just some thousands of those locks."""
+    if found := shelf(tx, shelf_id, tx.for_update):
+        return found
     tx.lock(f"shelf {shelf_id}")
-    return shelf(tx, shelf_id)
+    return shelf(tx, shelf_id, tx.for_update)
 
 
 def new_token() -> str:
