@@ -191,3 +191,18 @@ def test_on_postgres_the_locks_of_a_forget_do_not_grow_with_its_scopes(postgres_
 
     assert main.run("r") == (20, 0)
     app.close()
+
+
+def test_a_scope_goes_in_as_many_statements_whatever_its_size():
+    app = waypost.App("test", store="memory:")
+    facts, statements = app.memory("facts"), []
+    app._home.engine().store.database._writer.get().set_trace_callback(statements.append)
+
+    def cost(size):
+        for n in range(size):
+            facts.put_sync(ALICE, str(n), f"tea {n}")
+        statements.clear()
+        assert facts.forget_sync(ALICE, scrub=False).count == size
+        return len(statements)
+
+    assert cost(1) == cost(30)

@@ -242,12 +242,21 @@ def _delete(tx: Transaction, on: Shelf, condition: str, *values: Any) -> int:
 
 def erase(tx: Transaction, scope: Scope, key: str | None) -> int:
     """Every version of one key, or of all keys in this scope and those in it. Returns how many were current."""
-    count = 0
-    for each in [scope] if key is not None else [found for found, _ in inside(tx, scope)]:
-        if on := shelf_to_change(tx, each.id):
-            on.token = new_token()
-            count += _delete(tx, on, "serial > 0") if key is None else _delete(tx, on, "key = ?", escape(key))
-    return count
+    if key is None:
+        return sum(_drop(tx, on) for each, _ in inside(tx, scope) if (on := shelf_to_change(tx, each.id)))
+    if (on := shelf_to_change(tx, scope.id)) is None:
+        return 0
+    on.token = new_token()
+    return _delete(tx, on, "key = ?", escape(key))
+
+
+def _drop(tx: Transaction, on: Shelf) -> int:
+    """Not by `_delete`: on PostgreSQL, each update of a word's count in a transaction is slower than the last."""
+    rows = tx.execute("SELECT words FROM waypost_memories WHERE shelf = ? AND state = 'current'", (on.id,))
+    postings.drop(tx, {word for (words,) in rows for word in postings.unpack(words)})
+    for table, column in (("vectors", "shelf"), ("memories", "shelf"), ("shelves", "id")):
+        tx.execute(f"DELETE FROM waypost_{table} WHERE {column} = ?", (on.id,))
+    return on.memories
 
 
 def drop_expired(tx: Transaction, most: int) -> int:

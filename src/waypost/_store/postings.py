@@ -46,6 +46,13 @@ def remove(tx: Transaction, serial: int, words: bytes) -> int:
     return sum(counts.values())
 
 
+def drop(tx: Transaction, words: Collection[int]) -> None:
+    """From all memories that have them."""
+    listed = json.dumps(list(words))
+    for table in ("postings", "words"):
+        tx.execute(f"DELETE FROM waypost_{table} WHERE word {tx.among}", (listed,))
+
+
 def frequencies(tx: Transaction, words: Collection[int]) -> dict[int, int]:
     """In how many memories each occurs, if in any."""
     sql = f"SELECT word, memories FROM waypost_words WHERE word {tx.among}"
