@@ -4,6 +4,7 @@ import json
 import random
 import sqlite3
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import waypost
 
 from support.project import KILLED
+from support.world import until_sync
 
 ALICE = ("users", "alice")
 
@@ -206,3 +208,54 @@ def test_a_scope_goes_in_as_many_statements_whatever_its_size():
         return len(statements)
 
     assert cost(1) == cost(30)
+
+
+def test_a_run_is_named_while_the_step_that_has_read_is_still_going(app, facts):
+    facts.put_sync(ALICE, "k", "tea")
+
+    @app.step
+    def think():
+        known = facts.get_sync(ALICE, "k")
+        return known, waypost.Client(app).forget_memory("facts", ALICE, "k").runs
+
+    @app.workflow
+    def main():
+        return think()
+
+    assert main.run("r") == ("tea", ["r"])
+
+
+def test_a_run_is_named_whose_write_the_forget_has_waited_for(postgres_url):
+    app = waypost.App("test", store=postgres_url)
+    facts, forgetting = app.memory("facts"), []
+    facts.put_sync(ALICE, "k", "tea")
+
+    @app.transaction
+    def write(db):
+        facts.put_sync(ALICE, "k", "coffee")
+        forgetting.append(pool.submit(facts.forget_sync, ALICE))
+        sql = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+        until_sync(lambda: db.execute(sql).fetchone())
+
+    @app.workflow
+    def main():
+        write()
+
+    with ThreadPoolExecutor(1) as pool:
+        main.run("r")
+    assert (forgetting[0].result().runs, facts.history_sync(ALICE, "k")) == (["r"], [])
+    app.close()
+
+
+def test_an_erased_run_leaves_no_words_though_the_memory_was_never_written():
+    app = waypost.App("test")
+    facts = app.memory("facts")
+
+    @app.workflow
+    def main(query):
+        return facts.search_sync(ALICE, query)
+
+    main.run("r", "zygomorph")
+    assert facts.forget_sync(ALICE, erase_runs=True).erased_runs == ["r"]
+    assert b"zygomorph" not in files()
+    app.close()

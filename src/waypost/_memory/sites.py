@@ -115,8 +115,16 @@ class _InCall(Site):
         self, name: str, arguments: Mapping[str, Any], scope: Scope, find: Callable[[], Awaitable[Found]]
     ) -> Found:
         execution, found = self._inside.execution, await find()
-        execution.unsaved.append(functools.partial(_note_use, scope, found, execution.run_id))
+        note = functools.partial(_note_use, scope, found, execution.run_id)
+        # A forget that comes while the step is still thinking has to learn of this run.
+        if found and not self.in_transaction and not await self.read(functools.partial(self._is_noted, scope, found)):
+            await execution.write(self.driver, note, name)
+        else:
+            execution.unsaved.append(note)
         return found
+
+    def _is_noted(self, scope: Scope, found: Found, tx: Transaction) -> bool:
+        return erasures.has_used(tx, scope, [row[0] for row in found], self._inside.execution.run_id)
 
     async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Deed[T]]]) -> T:
         inside, deed = self._inside, await prepare()

@@ -27,7 +27,8 @@ class Forgotten:
 
 
 def forget(tx: Transaction, scope: Scope, key: str | None, *, erase_runs: bool) -> Forgotten:
-    users = erasures.users(tx, scope, key)
+    count = memories.erase(tx, scope, key)
+    users = erasures.users(tx, scope, key)  # only now, as erasing waits for those who are writing there
     for run_id in users:  # which grows: an emit hands what a run has read to the runs that it starts
         ledger = [call.entry for call in calls.notes_and_ledger(tx, run_id) if call.entry]
         for started in sorted({started for entry in ledger for started in entry.started} - {*users}):
@@ -36,6 +37,6 @@ def forget(tx: Transaction, scope: Scope, key: str | None, *, erase_runs: bool) 
     erased = pruning.still_ended(tx, users, _EVER) if erase_runs else []
     for run_id in erased:
         pruning.erase_run(tx, run_id)
-    count = memories.erase(tx, scope, key)
+    memories.declare(tx, scope.memory)  # a run may have searched a memory that was never written
     erasures.owe_scrub(tx, scope.memory)  # even for none: what had expired may be in the files still
     return Forgotten(count, erased, sorted({*users} - {*erased}))

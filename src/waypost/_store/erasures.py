@@ -18,6 +18,11 @@ def note_use(tx: Transaction, scope: Scope, keys: Iterable[str], run_id: str) ->
         tx.execute("INSERT INTO waypost_uses VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (path, _digest(key), run_id))
 
 
+def has_used(tx: Transaction, scope: Scope, keys: Iterable[str], run_id: str) -> bool:
+    sql, path = "SELECT 1 FROM waypost_uses WHERE path = ? AND key = ? AND run = ?", scope.path
+    return all(rows.fetchone() for rows in [tx.execute(sql, (path, _digest(key), run_id)) for key in keys])
+
+
 def users(tx: Transaction, scope: Scope, key: str | None) -> list[str]:
     if key is None:
         rows = tx.execute("SELECT DISTINCT run FROM waypost_uses WHERE path >= ? AND path < ?", scope.span)
