@@ -164,3 +164,14 @@ def test_a_rewind_retracts_what_a_step_wrote_before_it_was_killed_or_failed(sync
         sync_project.run()
     sync_project.waypost("rewind", "r", "--before", "think")
     assert facts.get_sync(ME, "plan") == "basic"
+
+
+def test_a_rewind_brings_back_nothing_that_an_expired_version_had_superseded(sync_project):
+    facts = write(sync_project, "await think()", 'await learn("pro")', 'await waypost.receive("on")')
+    facts.put_sync(ME, "plan", "basic")
+    facts.put_sync(ME, "plan", "trial", ttl=1e-6)
+    sync_project.waypost("prune", "agent.py")
+    sync_project.waits()
+    with sync_project.client() as client:
+        client.rewind("r", "think")
+    assert history(facts) == [("basic", "superseded", None), ("pro", "retracted", 2)]

@@ -11,6 +11,8 @@ from waypost._store import postings, vectors
 from waypost._store.transaction import Transaction, escape, unescape
 
 CURRENT, SUPERSEDED, RETRACTED = "current", "superseded", "retracted"
+_BURIED = "buried"
+"""Superseded by a version that has expired and gone, so that no rewind may bring it back."""
 
 _PART = 24
 _VERSION = "key, version, state, run, call, at, expires_at, value"
@@ -126,7 +128,7 @@ def inside(tx: Transaction, scope: Scope) -> list[tuple[Scope, int]]:
 
 
 def _version(row: Sequence[Any]) -> Version:
-    return Version(unescape(row[0]), *row[1:])
+    return Version(unescape(row[0]), row[1], SUPERSEDED if row[2] == _BURIED else row[2], *row[3:])
 
 
 def current(tx: Transaction, shelf_id: str, key: str) -> Version | None:
@@ -266,5 +268,14 @@ def drop_expired(tx: Transaction, most: int) -> int:
         by_shelf.setdefault(shelf_id, []).append(serial)
     for shelf_id, serials in sorted(by_shelf.items()):
         if on := shelf_to_change(tx, shelf_id):
-            _delete(tx, on, f"serial {tx.among} AND expires_at <= ?", json.dumps(serials), tx.now)
+            gone = f"serial {tx.among} AND expires_at <= ?", json.dumps(serials), tx.now
+            _bury_earlier(tx, on, *gone)
+            _delete(tx, on, *gone)
     return sum(map(len, by_shelf.values()))
+
+
+def _bury_earlier(tx: Transaction, on: Shelf, condition: str, *values: Any) -> None:
+    sql = f"SELECT key, max(version) FROM waypost_memories WHERE shelf = ? AND {condition} AND state != 'retracted'"
+    for key, version in tx.execute(f"{sql} GROUP BY key", (on.id, *values)).fetchall():
+        sql = "UPDATE waypost_memories SET state = ? WHERE shelf = ? AND key = ? AND version < ?"
+        tx.execute(f"{sql} AND state = 'superseded'", (_BURIED, on.id, key, version))
