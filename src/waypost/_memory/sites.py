@@ -118,7 +118,7 @@ class _InCall(Site):
         note = functools.partial(_note_use, scope, found, execution.run_id)
         # A forget that comes while the step is still thinking has to learn of this run.
         if found and not self.in_transaction and not await self.read(functools.partial(self._is_noted, scope, found)):
-            await execution.write(self.driver, note, name)
+            await self.aside(note)
         else:
             execution.unsaved.append(note)
         return found
