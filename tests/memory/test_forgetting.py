@@ -1,5 +1,6 @@
 import functools
 import io
+import itertools
 import json
 import random
 import sqlite3
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import waypost
+from waypost._store.memories import Scope
 
+from support import servers
 from support.project import KILLED
 from support.world import until_sync
 
@@ -259,3 +262,16 @@ def test_an_erased_run_leaves_no_words_though_the_memory_was_never_written():
     assert facts.forget_sync(ALICE, erase_runs=True).erased_runs == ["r"]
     assert b"zygomorph" not in files()
     app.close()
+
+
+def test_the_scopes_inside_go_whatever_the_databases_collation():
+    """In Danish, "aa" comes after "z"."""
+    servers.need("postgres")
+    with servers.Postgres() as server:
+        server.sql("CREATE DATABASE da TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'da'")
+        app = waypost.App("test", store=server.url("da"))
+        facts, around = app.memory("facts"), Scope("test", "facts", ("users",))
+        inside = (around._replace(parts=("users", str(n))) for n in itertools.count())
+        facts.put_sync(next(scope.parts for scope in inside if scope.id.startswith("aa")), "k", "tea")
+        assert facts.forget_sync(around.parts).count == 1
+        app.close()

@@ -154,18 +154,6 @@ def test_a_memory_in_another_store_is_for_steps(sync_project):
     assert sync_project.states() == [("learn", "done")]
 
 
-@pytest.mark.parametrize("trouble", ["die_once()", "1 / (not first_time('failed'))"])
-def test_a_rewind_retracts_what_a_step_wrote_before_it_was_killed_or_failed(sync_project, trouble):
-    facts = write(sync_project, "await think()", 'await learn("pro")')
-    sync_project.edit('return await facts.put(ME, "plan", text)\n', f'await facts.put(ME, "plan", text); {trouble}\n')
-    facts.put_sync(ME, "plan", "basic")
-    sync_project.run(exits=KILLED if "die" in trouble else 1)
-    if "die" not in trouble:
-        sync_project.run()
-    sync_project.waypost("rewind", "r", "--before", "think")
-    assert facts.get_sync(ME, "plan") == "basic"
-
-
 def test_a_rewind_brings_back_nothing_that_an_expired_version_had_superseded(sync_project):
     facts = write(sync_project, "await think()", 'await learn("pro")', 'await waypost.receive("on")')
     facts.put_sync(ME, "plan", "basic")
@@ -175,3 +163,43 @@ def test_a_rewind_brings_back_nothing_that_an_expired_version_had_superseded(syn
     with sync_project.client() as client:
         client.rewind("r", "think")
     assert history(facts) == [("basic", "superseded", None), ("pro", "retracted", 2)]
+
+
+LEARN = 'return await facts.put(ME, "plan", text)\n'
+
+
+@pytest.mark.parametrize(("exits", "trouble"), [(KILLED, "die_once()"), (1, "1 / len(notes('mended'))")])
+def test_a_rewind_retracts_what_a_step_wrote_before_it_died_or_failed(sync_project, exits, trouble):
+    facts = write(sync_project, "await think()", 'await learn("pro")', 'await waypost.receive("on")')
+    sync_project.edit(LEARN, f'await facts.put(ME, "plan", text); {trouble}\n')
+    sync_project.run(exits=exits)
+    if exits != KILLED:
+        note("mended")
+        sync_project.waits()
+    with sync_project.client() as client:
+        client.rewind("r", "think" if exits == KILLED else "learn")
+    assert {state for _, state, _ in history(facts)} == {"retracted"}
+
+
+def test_the_write_of_an_earlier_try_goes_with_its_step_across_a_restart(sync_project):
+    facts = write(sync_project, 'await learn("pro")')
+    body = """
+    if waypost.current_try().number == 1:
+        await facts.put(ME, "plan", text)
+        raise ConnectionError
+    die_once()
+"""
+    sync_project.edit(LEARN, body)
+    sync_project.edit("@app.step\nasync def learn", "@app.step(retries=1)\nasync def learn")
+    sync_project.run(exits=KILLED)
+    sync_project.run()
+    assert history(facts) == [("pro", "current", sync_project.explain()["calls"][0]["call"])]
+
+
+def test_a_rewind_to_after_a_stream_keeps_what_the_stream_wrote(sync_project):
+    facts = write(sync_project, 'list(learn("pro"))', "await think()", 'await waypost.receive("on")')
+    sync_project.edit(LEARN, 'yield 1; await facts.put(ME, "plan", text)\n')
+    sync_project.waits()
+    with sync_project.client() as client:
+        client.rewind("r", "think")
+    assert history(facts) == [("pro", "current", 1)]

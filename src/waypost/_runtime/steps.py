@@ -20,7 +20,7 @@ from waypost._runtime.outcomes import Outcome, Sealed
 from waypost._runtime.signatures import Arguments
 from waypost._runtime.step_definitions import StepDefinition
 from waypost._runtime.tries import Tries
-from waypost._store import bulk, calls
+from waypost._store import bulk, calls, memories
 from waypost._store.transaction import Transaction
 from waypost._values import blobs
 
@@ -157,6 +157,7 @@ class StepCall:
         def save(tx: Transaction) -> None:
             if earlier:
                 calls.delete(tx, execution.run_id, earlier.number)
+                memories.pass_on(tx, execution.run_id, earlier.number, call.number)
                 execution.lease.dropped.add(earlier.number)
             calls.insert(tx, execution.run_id, call)
             tries.save(tx)

@@ -266,6 +266,8 @@ class _Stream(StepCall):
     def _store(self, tx: Transaction, call: Call) -> None:
         calls.delete(tx, self._execution.run_id, call.number)
         calls.insert(tx, self._execution.run_id, call)
+        for finish in self._tries.numbered:
+            finish(tx, call.number)
 
     async def _conclude(self, error: BaseException | None) -> None:
         execution, call, tries = self._execution, self._record, self._tries

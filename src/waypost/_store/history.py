@@ -43,7 +43,8 @@ def rewind(
     leaving = {call.number for call in plan.set_aside}
     calls.withdraw_requests(tx, run_id, lambda call: call.number in leaving)
     number = branch(tx, run_id, event, plan.before, leaving)
-    memories.retract(tx, run_id, leaving | (set() if scope else memories.cut_short(tx, run_id, plan.before)))
+    is_at_rest = event.by != AUTOMATIC  # else a step with no record may yet get one
+    memories.retract(tx, run_id, leaving | (memories.cut_short(tx, run_id, plan.before) if is_at_rest else set()))
     conversations.take_back(tx, run_id, leaving | {call.number for call in plan.standing if not call.ledger.adrift})
     for call in () if allow_new is None else plan.standing:
         entry = call.ledger

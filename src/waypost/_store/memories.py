@@ -17,6 +17,8 @@ _BURIED = "buried"
 _PART = 24
 _VERSION = "key, version, state, run, call, at, expires_at, value"
 _IS_LIVE = "(expires_at IS NULL OR expires_at > ?)"
+_OWN = "at >= (SELECT created_at - 1 FROM waypost_runs WHERE id = ?)"
+"""A run that was pruned may have had the same id."""
 
 
 class Scope(NamedTuple):
@@ -199,6 +201,12 @@ def credit(tx: Transaction, number: int, *, shelf_id: str, key: str, version: in
     tx.execute(sql, (number, shelf_id, escape(key), version, run_id))
 
 
+def pass_on(tx: Transaction, run_id: str, earlier: int, number: int) -> None:
+    """Gives a try's writes to the next, whose record replaces its own."""
+    sql = f"UPDATE waypost_memories SET call = ? WHERE run = ? AND call = ? AND {_OWN}"
+    tx.execute(sql, (number, run_id, earlier, run_id))
+
+
 def cut_short(tx: Transaction, run_id: str, first: int) -> set[int]:
     """The numbers, from this one on, under which steps wrote and then left no record. For a run that is at rest."""
     sql = "SELECT call FROM waypost_memories AS own WHERE run = ? AND call >= ? AND NOT EXISTS "
@@ -208,10 +216,7 @@ def cut_short(tx: Transaction, run_id: str, first: int) -> set[int]:
 
 def retract(tx: Transaction, run_id: str, numbers: Collection[int]) -> None:
     """Takes back what these calls wrote, and brings back what that had superseded."""
-    sql = (  # a run that was pruned may have had the same id
-        f"SELECT shelf, serial FROM waypost_memories WHERE run = ? AND call {tx.among} "
-        "AND at >= (SELECT created_at - 1 FROM waypost_runs WHERE id = ?) ORDER BY shelf, serial"
-    )
+    sql = f"SELECT shelf, serial FROM waypost_memories WHERE run = ? AND call {tx.among} AND {_OWN} ORDER BY 1, 2"
     for shelf_id, serial in tx.execute(sql, (run_id, json.dumps(list(numbers)), run_id)).fetchall():
         on = shelf_to_change(tx, shelf_id)
         sql = "SELECT key, state, words FROM waypost_memories WHERE shelf = ? AND serial = ?"

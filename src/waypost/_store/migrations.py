@@ -154,7 +154,7 @@ _MEMORY = (
     )""",
     """CREATE TABLE waypost_shelves (
         id TEXT NOT NULL PRIMARY KEY,
-        path TEXT NOT NULL,
+        path TEXT COLLATE BINARY NOT NULL,
         scope TEXT NOT NULL,
         token TEXT NOT NULL,
         serial BIGINT NOT NULL,
@@ -201,7 +201,7 @@ _MEMORY = (
     "CREATE INDEX waypost_vectors_by_arrival ON waypost_vectors (shelf, arrival) WHERE arrival IS NOT NULL",
     "CREATE INDEX waypost_vectors_wanted ON waypost_vectors (shelf, serial, due) WHERE due IS NOT NULL",
     """CREATE TABLE waypost_uses (
-        path TEXT NOT NULL,
+        path TEXT COLLATE BINARY NOT NULL,
         key TEXT NOT NULL,
         run TEXT NOT NULL,
         PRIMARY KEY (path, key, run)
