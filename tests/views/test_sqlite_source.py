@@ -331,7 +331,8 @@ def test_a_missing_or_foreign_file_is_refused_and_none_is_created(tmp_path):
     source = source_at(f"sqlite:///{tmp_path}/a #1?.db")
     with pytest.raises(SourceError, match=r"no file .*a #1\?\.db"):
         source.describe(["items"])
-    source.drop("waypost_x")
+    with pytest.raises(SourceError, match="no file"):
+        source.drop("waypost_x")
     assert not list(tmp_path.iterdir())
     (tmp_path / "a #1?.db").write_text("Not a database. " * 100)
     with pytest.raises(SourceError, match="not a database"):

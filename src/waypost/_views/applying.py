@@ -83,7 +83,8 @@ class Applier:
         for source, item in batch:
             self._take(source, self.sources[source], item)
         for mirror, edits in self._pending.items():
-            self._mirrors.apply(mirror, edits)
+            is_snapshot = not self.sources[mirror.source].progress.complete
+            (self._mirrors.load if is_snapshot else self._mirrors.apply)(mirror, edits)
         for name in self.plan.mirrors:
             self._link(name, self.sources[name])
             if msgspec.json.encode(self.sources[name]) != before[name]:

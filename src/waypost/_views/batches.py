@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from waypost._store.transaction import Transaction
+from waypost._store.transaction import Rows, Transaction
 
 _SIZES = (256, 64, 16, 4, 1)
 
@@ -23,10 +23,12 @@ def _pieces(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
             yield items[start : (start := start + size)]
 
 
-def insert(tx: Transaction, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+def insert(tx: Transaction, sql: str, rows: Sequence[Sequence[Any]]) -> list[Rows]:
     """`sql` has `{}` for the rows of its VALUES."""
-    for piece in _pieces(rows):
+    return [
         tx.execute(_filled(sql, len(piece), len(piece[0])), list(itertools.chain.from_iterable(piece)))
+        for piece in _pieces(rows)
+    ]
 
 
 def each(tx: Transaction, sql: str, items: Collection[Any], *more: Any) -> list[Any]:

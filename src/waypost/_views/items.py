@@ -64,7 +64,7 @@ class Queue:
         self._items: deque[tuple[str, Item]] = deque()
         self._weights: Counter[str] = Counter()
         self._changed = threading.Condition()
-        self._closed = False
+        self._closed = self._is_urgent = False
 
     def put(self, source: str, item: Item) -> None:
         with self._changed:
@@ -72,12 +72,18 @@ class Queue:
                 self._changed.wait()
             self._items.append((source, item))
             self._weights[source] += _weight(item)
-            self._changed.notify_all()
+            self._is_urgent |= type(item) is not Edits or self._weights[source] > CHUNK_WEIGHT
+            if self._is_urgent or len(self._items) == 1:
+                self._changed.notify_all()
 
-    def take(self, seconds: float) -> list[tuple[str, Item]]:
-        """What is there, or comes within that time. A chunk begins a batch, and a Restart is alone in its own."""
+    def take(self, seconds: float, linger_seconds: float) -> list[tuple[str, Item]]:
+        """What is there, or comes within that time. A chunk begins a batch, and a Restart is alone in its own.
+
+        It lingers for more, unless a barrier is waiting.
+        """
         batch: list[tuple[str, Item]] = []
         with self._changed:
+            self._changed.wait_for(lambda: self._is_urgent or self._closed, linger_seconds)
             self._changed.wait_for(lambda: self._items or self._closed, seconds)
             total = 0
             while self._items and total < _BATCH_WEIGHT:
@@ -86,6 +92,7 @@ class Queue:
                     break
                 batch.append(self._items.popleft())
                 total, self._weights[source] = total + _weight(item), self._weights[source] - _weight(item)
+            self._is_urgent = bool(self._items)
             self._changed.notify_all()
         return batch
 

@@ -27,6 +27,8 @@ _TIDY_SECONDS = 1.0
 _REPORT_SECONDS = 5.0
 _EAGER_SECONDS, _LAZY_SECONDS, _EAGER_FOR_SECONDS = 0.002, 0.015, 5.0
 """How often barriers are looked for, soon after one and otherwise."""
+_LINGER_SECONDS = 0.015
+"""Batches that follow each other without a pause are so small that their overhead takes a whole core."""
 _LONG_SECONDS, _YIELD_SECONDS = 0.03, 0.006
 """After a long transaction, SQLite's other writers get a gap that their polling cannot miss."""
 
@@ -170,14 +172,16 @@ class _Term:
                         asked_at = time.monotonic()
 
     def _apply_on(self, queue: Queue, stop: threading.Event) -> None:
-        has_more, tidied_at = True, 0.0
+        has_more, tidied_at, linger_seconds = True, 0.0, 0.0
         while not stop.is_set():
-            batch = queue.take(0 if has_more else min(self._lease_seconds / 3, _TIDY_SECONDS))
+            batch = queue.take(0 if has_more else min(self._lease_seconds / 3, _TIDY_SECONDS), linger_seconds)
             began = time.monotonic()
             if tidy := has_more or began - tidied_at > _TIDY_SECONDS:
                 tidied_at = began
             has_more = self._apply(batch, tidy)
-            if not self._store.address.server and time.monotonic() - began > _LONG_SECONDS:
+            took_seconds = time.monotonic() - began
+            linger_seconds = 0 if has_more else min(2 * took_seconds, _LINGER_SECONDS)
+            if not self._store.address.server and took_seconds > _LONG_SECONDS:
                 time.sleep(_YIELD_SECONDS)
 
     def _apply(self, batch: list[tuple[str, Item]], tidy: bool) -> bool:

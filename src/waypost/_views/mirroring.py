@@ -62,6 +62,17 @@ class Mirrors:
         for key, row in (*before.items(), *now.items()):
             changed.setdefault(key, []).append(row)
 
+    def load(self, mirror: Mirror, edits: Sequence[tuple[Edit, str]]) -> None:
+        """`apply` for a snapshot, whose rows are nearly always new, and which no view follows."""
+        new = {edit.key: edit.row for edit, _ in edits if edit.row and edit.packed and edit.key == edit.former_key}
+        if len(new) == len(edits):
+            added = mirrors.add_rows(self._tx, self.number(mirror), [(edit.key, at, edit.packed) for edit, at in edits])
+            for link in mirror.links:
+                self.relink(mirror, link, {}, new)
+            if added == len(new):
+                return
+        self.apply(mirror, edits)
+
     def relink(self, mirror: Mirror, link: str, before: Mapping[str, Row], now: Mapping[str, Row]) -> None:
         columns = mirror.links[link]
         old, new = (

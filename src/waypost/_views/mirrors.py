@@ -35,6 +35,12 @@ def put_rows(tx: Transaction, mirror: int, rows: Iterable[tuple[str, str, bytes]
     batches.insert(tx, sql, [(f"{mirror}:{key}", position, packed) for key, position, packed in rows])
 
 
+def add_rows(tx: Transaction, mirror: int, rows: Iterable[tuple[str, str, bytes | None]]) -> int:
+    """Leaves those that exist as they are, and returns how many did not."""
+    sql = "INSERT INTO waypost_rows VALUES {} ON CONFLICT DO NOTHING"
+    return sum(done.rowcount for done in batches.insert(tx, sql, [(f"{mirror}:{key}", *rest) for key, *rest in rows]))
+
+
 def remove(tx: Transaction, table: str, number: int, keys: Iterable[str]) -> None:
     batches.each(tx, f"DELETE FROM waypost_{table} WHERE slot IN ({{}})", [f"{number}:{key}" for key in keys])
 

@@ -94,9 +94,9 @@ class SQLiteSource(Source):
             return int((newest[0][0] - oldest) * len(marshal.dumps(newest)) / len(newest)) if newest else 0
 
     def drop(self, name: str) -> None:
-        if self._path.exists():
-            with self._connected(_LOCK_PATIENCE_SECONDS) as connection, _transaction(connection, "IMMEDIATE"):
-                _remove(connection, name)
+        """A missing file is refused: from another directory, a relative path would else leave the triggers behind."""
+        with self._connected(_LOCK_PATIENCE_SECONDS) as connection, _transaction(connection, "IMMEDIATE"):
+            _remove(connection, name)
 
     def _next_barriers(self) -> list[str]:
         tokens = []
