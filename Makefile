@@ -9,7 +9,7 @@ CONDA := micromamba create --quiet --yes --override-channels --channel conda-for
 installed = (for place in $(SERVERS)/bin /usr/lib/postgresql/*/bin /usr/sbin; do PATH="$$place:$$PATH"; done; \
 	command -v $(1) > /dev/null)
 
-.PHONY: demo test test-postgres lint bench pins servers pgbouncer pgvector mongodb
+.PHONY: demo test test-postgres lint bench pins servers pgbouncer pgvector mongodb mysql mariadb
 
 demo: $(VENV)/product
 	@$(BIN)/waypost demo
@@ -45,12 +45,25 @@ $(SERVERS)/bin/postgres:
 
 pgvector: .venv/pgvector/bin/postgres
 mongodb: .venv/mongodb/bin/mongod
+mysql: .venv/mysql/bin/mysqld
+mariadb: .venv/mariadb/bin/mariadbd
 
 .venv/pgvector/bin/postgres:
 	$(CONDA) "$(abspath .venv/pgvector)" postgresql pgvector
 
 .venv/mongodb/bin/mongod:
 	$(CONDA) "$(abspath .venv/mongodb)" mongodb
+
+.venv/mysql/bin/mysqld:
+	$(CONDA) "$(abspath .venv/mysql)" mysql-server=8
+
+# Needs root, for three libraries. Debian's package is only unpacked, so that no service is installed.
+.venv/mariadb/bin/mariadbd:
+	apt-get update -qq
+	apt-get install -qq --no-install-recommends --no-upgrade libaio1 libnuma1 liburing2
+	rm -rf .venv/mariadb && mkdir -p $(@D) && cd .venv/mariadb && apt-get download -qq mariadb-server-core
+	cd .venv/mariadb && dpkg-deb --extract mariadb-server-core_*.deb debian && mv debian/usr/share .
+	cd .venv/mariadb && mv debian/usr/sbin/mariadbd bin && rm -r debian mariadb-server-core_*.deb
 
 # Needs root, for two libraries. Debian's package is only unpacked, because installing it starts a service.
 pgbouncer: servers
