@@ -53,7 +53,8 @@ def find(program):
     """The path of a program, at which the servers' user can run it."""
     if program in _APART:
         if not (prefix := INSTALLED.with_name(program)).joinpath("bin", _APART[program]).exists():
-            raise Missing(f"{program} is not installed. Install micromamba and run `make {program}`.")
+            needs = "root on Debian" if program == "mariadb" else "micromamba"
+            raise Missing(f"{program} is not installed. Run `make {program}`, which needs {needs}.")
         return _within_reach(prefix) / "bin" / _APART[program]
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda path: -float(path.parent.name))
     places = [INSTALLED / "bin", *debian, "/usr/sbin", *os.get_exec_path()]
