@@ -1,0 +1,296 @@
+"""Captures a MongoDB replica set through a change stream with post-images.
+
+A position is the cluster time of an event, and its number among the events of that time. That is as exact as a resume
+token, and short. It always names an event, so a server that has lost it, as by a restore, is found out on resuming.
+
+A marker is a write to the capture's own collection. All that was committed before it comes before it in the stream,
+so it serves as a barrier, as the end of a snapshot, and as proof that a transaction has no more events.
+"""
+
+import contextlib
+import re
+import secrets
+import threading
+from collections.abc import Collection, Generator, Iterator, Mapping
+from typing import Any
+
+from bson import Timestamp
+from bson.errors import BSONError
+from pymongo import MongoClient, ReadPreference, WriteConcern
+from pymongo.client_session import ClientSession
+from pymongo.command_cursor import CommandCursor
+from pymongo.database import Database
+from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from waypost._errors import SourceError
+from waypost._values.secrets import mask_urls
+from waypost._views.sources.mongodb_checks import check_rights, check_server, tables_of
+from waypost._views.sources.mongodb_values import CODEC, row_of
+from waypost._views.sources.protocol import Change, Commit, Event, Gap, Reached, Row, Snapshot, Source, Table
+
+_DEFAULTS = {
+    "serverSelectionTimeoutMS": 5_000,
+    "connectTimeoutMS": 5_000,
+    "socketTimeoutMS": 30_000,
+    "appName": "waypost",
+}
+_MAJORITY_WAIT_MS = 10_000
+_AWAIT_MS = 100
+_BATCH_DOCUMENTS = 1_000
+_POSITION = re.compile(r"([0-9a-f]{1,8})\.([0-9a-f]{1,8})\.([0-9]{1,18})")
+
+_EXPIRED = "The oplog no longer reaches back to the capture's position."
+_GAPS = {
+    47: "The post-image of an update has expired, or was not kept.",
+    136: _EXPIRED,
+    175: "A collection was dropped or renamed while it was being read.",
+    280: "The change stream cannot go on from the capture's position.",
+    286: _EXPIRED,
+    10334: "A change is too large for a change stream.",
+}
+_ADVICE = {
+    13: " Put a user in the URL who has the role readWrite on this database.",
+    18: " Check the user and the password in the URL, and its authSource.",
+}
+
+
+class MongoSource(Source):
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._lock = threading.Lock()
+        self._database: Database[Row] | None = None
+        self._name: str | None = None
+
+    def describe(self, tables: Collection[str]) -> dict[str, Table]:
+        with self._connected() as database:
+            check_server(database)
+            check_rights(database)
+            return tables_of(database, tables)
+
+    def scan(self, table: str, described: Table) -> Iterator[Row]:
+        with self._connected() as database:
+            yield from _rows(database, table, described)
+
+    def capture(
+        self, name: str, tables: Mapping[str, Table], position: str | None
+    ) -> Generator[Event | None, None, None]:
+        self._name = name  # now, as a barrier may come before the first event is asked for
+        return self._capture(name, tables, position)
+
+    def barrier(self, token: str) -> None:
+        if self._name is None:
+            raise SourceError("A barrier needs a capture, and none has been started.")
+        with self._connected() as database:
+            _mark(database, self._name, token)
+
+    def drop(self, name: str) -> None:
+        with self._connected() as database:
+            database.drop_collection(_markers_of(name))
+
+    def close(self) -> None:
+        with self._lock:
+            database, self._database = self._database, None
+        if database is not None:
+            with contextlib.suppress(PyMongoError):
+                database.client.close()
+
+    def _capture(
+        self, name: str, tables: Mapping[str, Table], position: str | None
+    ) -> Generator[Event | None, None, None]:
+        with self._connected(_GAPS) as database:
+            capture = _Capture(database, name, tables)
+            yield from capture.start() if position is None else capture.resume(position)
+
+    @contextlib.contextmanager
+    def _connected(self, gaps: Mapping[int, str] | None = None) -> Iterator[Database[Row]]:
+        try:
+            with self._lock:
+                if self._database is None:
+                    self._database = _open(self._url)
+                database = self._database
+            yield database
+        except OperationFailure as error:
+            code, text = error.code or 0, (error.details or {}).get("errmsg", error)
+            if gaps and code in gaps:
+                raise Gap(gaps[code]) from error
+            raise SourceError(f"MongoDB refused: {str(text).rstrip('.')}.{_ADVICE.get(code, '')}") from error
+        except ConnectionFailure as error:
+            cause = mask_urls(re.split(r" \(configured timeouts|, Timeout: ", str(error))[0])
+            raise SourceError(
+                f"MongoDB cannot be reached: {cause}. Check the URL, and that the replica set has a primary."
+            ) from error
+        except (PyMongoError, BSONError) as error:
+            raise SourceError(f"MongoDB cannot be read: {mask_urls(str(error))}") from error
+
+
+class _Capture:
+    def __init__(self, database: Database[Row], name: str, tables: Mapping[str, Table]) -> None:
+        self._database, self._name, self._tables = database, name, tables
+        self._markers = _markers_of(name)
+
+    def start(self) -> Iterator[Event | None]:
+        """Takes each document as it finds it, and lets the changes made meanwhile bring all of them to one moment.
+
+        A read at one moment would fail once it outlasted the server's snapshot history, five minutes by default.
+        """
+        with self._database.client.start_session(causal_consistency=True) as session:
+            _mark(self._database, self._name, session=session)
+            began = session.operation_time or Timestamp(0, 0)
+            self._check_signatures()
+            expected = sum(self._database[table].estimated_document_count() for table in self._tables)
+            yield Snapshot(_position(began, 1), expected)
+            for table, described in self._tables.items():
+                for row in _rows(self._database, table, described, session):
+                    yield Change(table, row)
+            end = _mark(self._database, self._name, session=session)
+        with self._stream(began) as stream:
+            yield from self._follow(stream, began, 0, end)
+
+    def resume(self, position: str) -> Iterator[Event | None]:
+        if not (parts := _POSITION.fullmatch(position)):
+            raise Gap(f"The position {position} is not from a MongoDB source.")
+        time, count = Timestamp(int(parts[1], 16), int(parts[2], 16)), int(parts[3])
+        self._check_signatures()
+        # A server that is behind the position would be silent until it got there, and so reach no barrier.
+        with self._database.client.start_session() as session:
+            _mark(self._database, self._name, session=session)
+            is_behind = session.operation_time is None or session.operation_time <= time
+        lost = Gap(f"The oplog has no event at {position}. The server or the store has been restored or replaced.")
+        if is_behind:
+            raise lost
+        with self._stream(time) as stream:
+            for _ in range(count):
+                while (event := _next(stream)) is None:
+                    yield None
+                if event["clusterTime"] != time:
+                    raise lost
+            yield from self._follow(stream, time, count, None)
+
+    def _follow(
+        self, stream: CommandCursor[Row], time: Timestamp, count: int, snapshot_end: str | None
+    ) -> Iterator[Event | None]:
+        in_transaction = False
+        awaited = snapshot_end  # a marker of its own that is still to come
+        tokens: list[str] = []
+        while True:
+            if (event := _next(stream)) is None:
+                yield None
+                continue
+            change = self._change(event)
+            if event["clusterTime"] == time:
+                count += 1
+            else:
+                if in_transaction and change and not snapshot_end:
+                    yield Commit(_position(time, count))
+                time, count = event["clusterTime"], 1
+            in_transaction = "txnNumber" in event
+            if change:
+                yield change
+            elif marker := event.get("fullDocument"):
+                if marker.get("nonce") == awaited:
+                    awaited = snapshot_end = None
+                if token := marker.get("token"):
+                    tokens.append(token)
+            if in_transaction:
+                awaited = awaited or _mark(self._database, self._name)
+            elif not snapshot_end:
+                yield Commit(_position(time, count))
+                while tokens:
+                    yield Reached(tokens.pop(0))
+
+    def _change(self, event: Row) -> Change | None:
+        """None for an event of the markers' collection."""
+        operation, table = event["operationType"], event.get("ns", {}).get("coll")
+        if table in self._tables:
+            if operation == "delete":
+                return Change(table, None, row_of(event["documentKey"]))
+            if operation in ("insert", "update", "replace"):
+                return Change(table, _wanted(event["fullDocument"], self._tables[table]))
+        elif table == self._markers and "to" not in event:
+            return None
+        subject = table if table in self._tables else event.get("to", {}).get("coll", self._database.name)
+        raise Gap(f"{subject} has been dropped, renamed or replaced ({operation}).")
+
+    def _stream(self, start: Timestamp) -> CommandCursor[Row]:
+        """Not `watch`, which resumes by itself, and would do so unawares on a server that had been restored."""
+        watched = [
+            {"ns.coll": {"$in": [*self._tables, self._markers]}},
+            {"to.coll": {"$in": list(self._tables)}},
+            {"operationType": {"$in": ["dropDatabase", "invalidate"]}},
+        ]
+        fields = "operationType", "clusterTime", "txnNumber", "ns.coll", "to.coll", "documentKey", "fullDocument"
+        pipeline: list[Row] = [
+            {"$changeStream": {"startAtOperationTime": start, "fullDocument": "required"}},
+            {"$match": {"$or": watched}},
+            {"$project": dict.fromkeys(fields, 1)},
+        ]
+        return self._database.aggregate(pipeline, batchSize=0, maxAwaitTimeMS=_AWAIT_MS).batch_size(_BATCH_DOCUMENTS)
+
+    def _check_signatures(self) -> None:
+        try:
+            found = tables_of(self._database, self._tables)
+        except SourceError as error:
+            raise Gap(str(error)) from None
+        for table, described in self._tables.items():
+            if found[table].signature != described.signature:
+                raise Gap(f"The collection {table} has been replaced by another of its name.")
+
+
+def _open(url: str) -> Database[Row]:
+    """The driver's complaints about a URL quote parts of it, which may be parts of the password."""
+    malformed = SourceError(
+        "A MongoDB source is named mongodb://USER:PASSWORD@HOST:PORT/DATABASE. Check the URL, give it a database, "
+        "and percent-encode any of :/?#@% in the password."
+    )
+    if not (parts := re.fullmatch(r"[a-z+]+://[^/?]+/[^/?@]+(?:\?([^@]*))?", url)):
+        raise malformed
+    given = {option.partition("=")[0].lower() for option in re.split("[&;]", parts[1] or "")}
+    defaults: dict[str, Any] = {option: value for option, value in _DEFAULTS.items() if option.lower() not in given}
+    try:
+        client: MongoClient[Row] = MongoClient(url, connect=False, **defaults)
+    except (PyMongoError, ValueError):
+        raise malformed from None
+    except OSError as error:
+        raise SourceError(f"A file that the MongoDB URL names cannot be used: {error}") from None
+    return client.get_default_database(
+        codec_options=CODEC,
+        read_preference=ReadPreference.PRIMARY,
+        write_concern=WriteConcern("majority", _MAJORITY_WAIT_MS),
+        read_concern=ReadConcern("majority"),
+    )
+
+
+def _markers_of(name: str) -> str:
+    return f"{name}_markers"
+
+
+def _mark(database: Database[Row], name: str, token: str | None = None, session: ClientSession | None = None) -> str:
+    """Returns the nonce, without which a repeated marker would change nothing and have no event."""
+    marker = {"nonce": (nonce := secrets.token_hex(8)), "token": token}
+    database[_markers_of(name)].replace_one(
+        {"_id": "barrier" if token else "own"}, marker, upsert=True, session=session
+    )
+    return nonce
+
+
+def _position(time: Timestamp, count: int) -> str:
+    return f"{time.time:x}.{time.inc:x}.{count}"
+
+
+def _next(stream: CommandCursor[Row]) -> Row | None:
+    if (event := stream.try_next()) is None and not stream.alive:
+        raise SourceError("MongoDB has closed the change stream.")
+    return event
+
+
+def _rows(database: Database[Row], table: str, described: Table, session: ClientSession | None = None) -> Iterator[Row]:
+    with database[table].find(batch_size=_BATCH_DOCUMENTS, session=session) as documents:
+        for document in documents:
+            yield _wanted(document, described)
+
+
+def _wanted(document: Row, described: Table) -> Row:
+    if described.columns is not None:
+        document = {field: value for field, value in document.items() if field in described.columns}
+    return row_of(document)

@@ -1,0 +1,55 @@
+"""Turns BSON into the plain values of a row."""
+
+import datetime
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from bson import Binary, DBRef, Decimal128, Int64, ObjectId, json_util
+from bson.binary import UUID_SUBTYPE
+from bson.codec_options import CodecOptions, DatetimeConversion
+
+from waypost._views.sources.protocol import Row
+
+CODEC: CodecOptions[Row] = CodecOptions(
+    tz_aware=True,
+    tzinfo=datetime.UTC,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+    unicode_decode_error_handler="replace",
+)
+"""No document that the server holds may fail to decode, or it would stop the capture for good."""
+
+_PLAIN = frozenset({str, int, float, bool, type(None), bytes, datetime.datetime})
+
+
+def row_of(document: Row) -> Row:
+    """Converts it in place."""
+    for field, value in document.items():
+        if type(value) not in _PLAIN:
+            document[field] = _plain(value)
+    return document
+
+
+def _plain(value: Any) -> Any:
+    convert = _CONVERTERS.get(type(value))
+    return convert(value) if convert else _extended_json(value)
+
+
+def _binary(value: Binary) -> uuid.UUID | bytes:
+    """A legacy UUID stays bytes, as each driver wrote them in an order of its own."""
+    return uuid.UUID(bytes=bytes(value)) if value.subtype == UUID_SUBTYPE and len(value) == 16 else bytes(value)
+
+
+def _extended_json(value: Any) -> Row:
+    return row_of(dict(json_util.default(value, json_util.RELAXED_JSON_OPTIONS)))
+
+
+_CONVERTERS: dict[type, Callable[[Any], Any]] = {
+    dict: row_of,
+    list: lambda items: [item if type(item) in _PLAIN else _plain(item) for item in items],
+    ObjectId: str,
+    Int64: int,
+    Decimal128: Decimal128.to_decimal,
+    Binary: _binary,
+    DBRef: lambda reference: row_of(dict(reference.as_doc())),
+}
