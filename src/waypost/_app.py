@@ -236,7 +236,7 @@ class App:
             home.codec.catalog.watch(function)
             for answer in (seen.Seen, seen.Feed):
                 home.codec.catalog.register(answer, None)
-            return View(view.name, lambda: home.engine().store, home.codec)
+            return View(view.name, lambda: home.engine().store, home.codec, home.name)
 
         return decorate
 

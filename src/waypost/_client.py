@@ -168,11 +168,11 @@ class Client:
         """As `Memory.forget`."""
         return keeping.forget(self._store, name, scope, app, key, erase_runs)
 
-    def view(self, name: str) -> "View":
-        """A view that is maintained in this store, with its values as plain JSON."""
+    def view(self, name: str, *, app: str | None = None) -> "View":
+        """A view in this store, with its values as plain JSON. With `app`, another app's is refused."""
         from waypost._views import definitions, view  # slow to import, like those below
 
-        return view.View(definitions.check_name(name, "a view"), lambda: self._store, None)
+        return view.View(definitions.check_name(name, "a view"), lambda: self._store, None, app)
 
     def views(self, app: App | None = None) -> _Documents:
         """The status of each app's sources and views. Given the app, its sources are asked how much log they retain."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from waypost._errors import RunFailed, UsageError
 from waypost._protocols import SendOptions, Workflow, check_options
-from waypost._runtime import children, context, effects, guards, steps, streams
+from waypost._runtime import awaiting, children, context, effects, guards, steps, streams
 from waypost._runtime.definitions import Definition, RunOptions, WorkflowDefinition, check_priority, check_queue
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._runtime.effect_definitions import EffectDefinition, lent
@@ -70,7 +70,8 @@ def step(definition: StepDefinition) -> Any:
         if definition.streams
         else _wrapped(definition, functools.partial(steps.perform, definition))
     )
-    handle.unchanged = _coloured(definition, functools.partial(guards.unchanged, definition))
+    unchanged = _coloured(definition, functools.partial(guards.unchanged, definition))
+    handle.unchanged = awaiting.watched(unchanged) if definition.is_async else unchanged
     return handle
 
 

@@ -164,17 +164,17 @@ def target(text: str, store: str | None) -> Target:
     return Target(workflow, workflow.home)
 
 
-def view(text: str, store: str | None) -> tuple[urls.StoreURL | None, str]:
-    """The store and the name for FILE:VIEW, or for a bare VIEW."""
+def view(text: str, store: str | None) -> tuple[urls.StoreURL | None, str, str | None]:
+    """The store, the name and the app for FILE:VIEW, or for a bare VIEW."""
     if ":" not in text:
-        return store, text
+        return store, text, None
     file, name = split(text, "VIEW")
     module = load(file, store)
     views = {view: home for home in homes_in(module) for view in home.declared().views}
     name = name if name in views else getattr(vars(module).get(name), "name", name)
     if name not in views:
         raise UsageError(f"{file} has no view named {name}; it has {', '.join(views) or 'none'}.")
-    return store_of(views[name].app), name
+    return store_of(views[name].app), name, views[name].name
 
 
 def _runnable(definition: object) -> WorkflowDefinition | None:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import waypost
@@ -187,3 +189,24 @@ def test_the_guard_of_a_doubtful_effect_compares_with_the_read_made_after_a_rewi
     project.run(exits=KILLED)
     project.waypost("rewind", "r", "--before", "get_order")
     assert project.call() == "A"
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_guard_that_forgets_to_await_lets_nothing_through(async_project):
+    async_project.write("""
+        @app.step
+        async def look(): return 1
+
+        @app.effect
+        async def pay(): note("bank")
+
+        @pay.guard
+        async def _(): look.unchanged()
+
+        @app.workflow
+        async def main(): await look(); await pay()
+    """)
+    with pytest.raises(waypost.RunFailed, match="did not await `unchanged`"):
+        async_project.call()
+    gc.collect()
+    assert notes("bank") == []

@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 import signal
 import sqlite3
 from pathlib import Path
@@ -112,3 +113,20 @@ def test_a_second_maintainer_takes_over(project, postgres_url, monkeypatch, end,
         until_sync(lambda: b"standing by" in first.stderr.readline())
     with project.client() as client:
         assert client.views()[0]["maintainer"].startswith(f"process {second.pid} ")
+
+
+def test_a_capture_that_is_left_at_a_sources_former_url_is_not_forgotten(project):
+    shutil.copy("billing.db", "moved.db")
+    for url in ("billing.db", "moved.db"):
+        project.edit("billing.db", url)
+        maintainer = start(project)
+        get(project, "orders", "W1")
+        maintainer.terminate()
+        ended(maintainer)
+    project.edit('"void"', '"gone"')
+    assert "built from other code" in project.waypost("views", "status", "agent.py").out
+    assert (
+        "at sqlite:///billing.db; give the source that URL" in project.waypost("views", "drop", "agent.py", exits=2).err
+    )
+    project.edit("moved.db", "billing.db")
+    assert "Sources released: billing" in project.waypost("views", "drop", "agent.py").err

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import waypost
+from waypost._views import fingerprints
 
 from support import shop
 
@@ -19,6 +20,7 @@ from support import shop
         ('["ssn"]', '["id"]', "in the key of shop.customers"),
         ('{"customers": ["ssn"]}', '{"customer": ["ssn"]}', "customer"),
         ('{"customers": ["ssn"]}', '{"orders": ["customer_id"]}', "customer_id, which is excluded"),
+        ('{"customers": ["ssn"]}', '{"CUSTOMERS": ["ssn"]}', "which the views call customers"),
         ("billing.db", "nowhere.db", "source billing cannot be captured.*nowhere.db"),
         ('billing["charges"]', 'billing["heap"]', "heap.*primary key"),
     ],
@@ -61,10 +63,13 @@ def test_a_bad_declaration_is_refused(mistake, cause):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_two_apps_cannot_maintain_one_name(maintain):
+def test_two_apps_cannot_maintain_or_read_one_name(maintain):
     maintain().orders.read_sync("W1", timeout=60)
     other = waypost.App("other")
-    other.view(other.source("mine", "sqlite:///shop.db")["orders"], name="orders")(len)
+    orders = other.view(other.source("mine", "sqlite:///shop.db")["orders"], name="orders")(len)
+    for read in (lambda: orders.read_sync("W1"), orders.changes_sync):
+        with pytest.raises(waypost.UsageError, match="that of the app test, and not of other"):
+            read()
     with pytest.raises(waypost.UsageError, match="The app test already has orders among its views"):
         waypost.Maintainer(other).run()
     other.close()
@@ -75,8 +80,30 @@ def test_a_reader_needs_neither_the_sources_nor_their_drivers(maintain):
     program = """
 import sys, waypost
 sys.modules["psycopg"] = None
-app = waypost.App("reader")
+app = waypost.App("test")
 orders = app.view(app.source("shop", "postgresql://nobody@localhost:1/none")["orders"], name="orders")(len)
 print(orders.read_sync("W1", max_lag=0, timeout=60).value["cents"])
 """
     assert subprocess.check_output([sys.executable, "-c", program]) == b"2300\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "R = re.compile('$')\ndef view(row): return R",
+        "R = {'a': lambda: $}\ndef view(row): return R",
+        "R = [len, $]\ndef view(row): return R",
+        "class C: _MOST = $\ndef view(row): return C._MOST",
+        "class C:\n @staticmethod\n def f(): return $\ndef view(row): return C.f()",
+        "class E(enum.Enum): A = $\ndef view(row): return E.A",
+        "class C:\n def __init__(self): self.n = $\n def f(self, row): return self.n\nview = C().f",
+        "@functools.cache\ndef f(): return $\ndef view(row): return f()",
+        "def d(f): return functools.wraps(f)(lambda row: f(row) + $)\n@d\ndef view(row): return view",
+    ],
+)
+def test_the_fingerprint_follows_what_the_function_depends_on(sync_project, code):
+    def fingerprint(number):
+        agent = sync_project.load(f"import enum, functools, re\n{code.replace('$', number)}")
+        return fingerprints.of(agent.view, [])
+
+    assert fingerprint("1") == fingerprint("1") != fingerprint("2")

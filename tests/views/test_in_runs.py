@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import waypost
@@ -130,3 +132,27 @@ def test_a_verdict_in_the_workflows_own_code_replays(project, write):
     project.waits()
     verdicts = [["value['disputed'] was False and is now True"], ["billing", "shop"]]
     assert notes("said") == [*verdicts, "again", *verdicts]
+
+
+def test_a_find_that_happens_to_meet_the_entity_does_not_replace_what_was_read(project, write):
+    met = 'await orders.find({"status": "paid"}, max_lag=0, timeout=60)'
+    write(f"wanted = await decide({READ})", met, "if wanted: await refund('W1')", meanwhile=DISPUTE)
+    project.call()
+    assert (notes("decisions"), notes("bank")) == ([True, False], [])
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("await orders.unchanged(key", "getattr(orders, 'unchanged')(key", "did not await `unchanged`"),
+        ("fields=None", "fields=iter(['disputed'])", "fields= is a list"),
+    ],
+)
+def test_a_guard_that_would_check_nothing_lets_nothing_through(project, write, old, new, cause):
+    write(READ, "await refund('W1')", fields="fields=None")
+    project.edit(old.replace("fields=None", "fields=None"), new)
+    with pytest.raises(waypost.RunFailed, match=cause):
+        project.call()
+    gc.collect()
+    assert notes("bank") == []

@@ -1,4 +1,5 @@
 import threading
+import tracemalloc
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
@@ -83,6 +84,7 @@ def test_an_entity_that_its_function_fails_on_is_marked_and_the_rest_go_on(order
     ("edit", "cause"),
     [
         (('"customer": customer', '"customer": open'), r"its value\['customer'\] is of type"),
+        (('"customer": customer', '"customer": sys.exit(3)'), "SystemExit"),
         (("items=waypost.many", "items=waypost.one"), "joined with one\\(\\), and 2 rows of items match"),
         (("waypost.App", "waypost.App"), "its joins have more than 4 rows"),
     ],
@@ -229,3 +231,49 @@ def test_equal_values_from_different_databases_join():
     same.append((noon, noon.astimezone(timezone(timedelta(hours=9)))))
     texts = [{keys.of_value(value) for value in group} for group in same]
     assert ([len(group) for group in texts], len(set().union(*texts))) == ([1] * 6, 6)
+
+
+@pytest.mark.parametrize("most_touched", [5, 1000])
+def test_a_row_that_touches_every_entity_and_keeps_changing_starves_nothing(maintain, monkeypatch, most_touched):
+    monkeypatch.setattr(applying, "_PAGE", 1)
+    monkeypatch.setattr(applying, "_MOST_AT_ONCE", 2)
+    monkeypatch.setattr(mirroring, "_MOST_TOUCHED", most_touched)
+    sql(";".join(f"INSERT INTO orders VALUES ('B{n}', 1, 'new')" for n in range(30)))
+    heat = """\n    def heat(): return sql("UPDATE customers SET name = name || '.'") or nap_sync(0.02) or True"""
+    edit = "if order", 'if (order["id"] != "B0" or heat()) and order'
+    orders = maintain(edit, more=f"\n    from support.shop import sql{heat}").orders
+    fresh(orders, "W3")
+    sql("UPDATE orders SET status = 'sent' WHERE id = 'W2'")
+    assert fresh(orders, "W2")["status"] == "sent"
+
+
+def test_wide_rows_are_never_all_in_memory(maintain, monkeypatch):
+    monkeypatch.setattr(computing, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(computing, "_MOST_GATHERED_BYTES", 2**20)
+    numbers = "WITH RECURSIVE n(i) AS (SELECT 100 UNION SELECT i + 1 FROM n WHERE i < 500) SELECT * FROM n"
+    sql(
+        f"ALTER TABLE charges ADD COLUMN scan; INSERT INTO charges SELECT i, 'W1', 0, zeroblob(1e5) FROM ({numbers})",
+        "billing",
+    )
+    orders = maintain().orders
+    fresh(orders, "W2")
+    tracemalloc.start()
+    try:
+        sql("UPDATE orders SET status = 'sent'")
+        with pytest.raises(waypost.EntityFailed, match="its joins have more than"):
+            fresh(orders, "W1")
+        sql("DELETE FROM charges", "billing")
+        assert fresh(orders, "W1")["status"] == "sent"
+        assert tracemalloc.get_traced_memory()[1] < 10e6  # of 53 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_value_with_a_column_that_is_now_excluded_is_not_kept_beside_an_error(maintain, sync_project):
+    needs_ssn = '"customer": customer', '"customer": customer and customer["ssn"]'
+    assert fresh(maintain(needs_ssn, ('["ssn"]}', "[]}")).orders, "W1")["customer"].startswith("ssn")
+    with pytest.raises(waypost.EntityFailed):
+        fresh(maintain(needs_ssn).orders, "W1")
+    with sync_project.client() as client:
+        sql_values = "SELECT value FROM waypost_entities"
+        until_sync(lambda: "ssn-" not in repr(client._store.read(lambda tx: tx.execute(sql_values).fetchall())))

@@ -139,11 +139,14 @@ def test_typed_values_and_composite_keys_come_back_and_dashboards_get_plain_json
     agent = maintain(more=more)
     seen = agent.lines.read_sync(("W2", 1), max_lag=0, timeout=60)
     assert (seen.key, seen.value) == (("W2", 1), agent.Line(agent.Decimal("2.50"), "tea\0\ud800"))
-    assert len(agent.lines.find_sync({"price": agent.Decimal("2.50")})) == 3
+    prices = agent.Decimal("2.5"), 2.5, "2.50", 3
+    assert [len(agent.lines.find_sync({"price": price})) for price in prices] == [3, 3, 3, 0]
     agent.orders.read_sync("W1", max_lag=0, timeout=60)
     with contextlib.closing(sync_project.client()) as client:
         assert client.view("lines").read_sync(["W2", 1]).value == {"price": "2.50", "text": "tea\0\ud800"}
         query = "SELECT key, value ->> 'cents' FROM waypost_view_orders WHERE value ->> 'status' = 'paid' ORDER BY key"
+        texts = client._store.read(lambda tx: tx.execute("SELECT value ->> 'text' FROM waypost_view_lines").fetchall())
+        assert ("pot\ufffd\ufffd",) in texts
         rows = client._store.read(lambda tx: tx.execute(query).fetchall())
     assert [(key, json.loads(str(cents))) for key, cents in rows] == [("W1", 2300), ("W2", 300)]
 

@@ -70,10 +70,10 @@ def get(
     as_json: AsJson = False,
 ) -> None:
     """Print one entity, with its freshness and the rows behind it."""
-    stdout, (url, name) = terminal.reserve_stdout(), _loading.view(target, store)
+    stdout, (url, name, app) = terminal.reserve_stdout(), _loading.view(target, store)
     with Client(url) as client, stdout, contextlib.redirect_stdout(stdout):
         try:
-            seen = client.view(name)._read_typed(key, max_lag, timeout).to_json()
+            seen = client.view(name, app=app)._read_typed(key, max_lag, timeout).to_json()
         except (Lagging, EntityFailed) as error:
             say(str(error))
             raise typer.Exit(terminal.WAITING if isinstance(error, Lagging) else terminal.FAILED) from None
@@ -160,6 +160,11 @@ def _show_status(app: dict[str, Any]) -> None:
     troubles = [f"{each['source']}: {each['error']}" for each in app["sources"] if each["error"]]
     troubles += [
         f"{view['view']} {_json(each['key'])}: {each['error']}" for view in app["views"] for each in view["failures"]
+    ]
+    troubles += [
+        f"{view['view']}: it is built from other code than this file's."
+        for view in app["views"]
+        if view["as_declared"] is False
     ]
     print("".join(f"\n{printable(text)}" for text in troubles), end="\n" * bool(troubles))
 

@@ -13,12 +13,12 @@ from waypost._journal.records import Attempt, Call
 from waypost._journal.states import Kind, State
 from waypost._policy import doubt
 from waypost._policy.doubt import Action, Stuck, Wait
-from waypost._runtime import context, drivers
+from waypost._runtime import awaiting, context, drivers
 from waypost._runtime.drivers import Driver
 from waypost._runtime.effect_definitions import Sendable
 from waypost._runtime.engine import Lease
 from waypost._runtime.execution import Execution
-from waypost._runtime.outcomes import Outcome
+from waypost._runtime.outcomes import NeverRan, Outcome
 from waypost._runtime.signatures import Arguments, Hook
 from waypost._store import calls
 from waypost._store.transaction import Work
@@ -67,7 +67,10 @@ class Delivery:
 
     async def check_guard(self, driver: Driver) -> BaseException | None:
         """The error with which the guard stops the effect, if it does."""
-        verdict = await self._ask(driver, "guard of", self.effect.guard)
+        with awaiting.watching() as unawaited:
+            verdict = await self._ask(driver, "guard of", self.effect.guard)
+        if verdict and unawaited and not verdict.error:
+            return NeverRan(f"the guard of {self.call.name} did not await `unchanged`; in a `def`, use unchanged_sync")
         if verdict and verdict.value is False:
             return Stale(f"the guard of {self.call.name} returned False")
         self.traceback = verdict.error.__traceback__ if verdict and verdict.error else None

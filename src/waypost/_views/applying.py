@@ -13,7 +13,7 @@ import msgspec
 from waypost._errors import UsageError
 from waypost._store.transaction import Transaction
 from waypost._values.codec import Codec
-from waypost._views import entities, mirrors, plans, registry, rows
+from waypost._views import entities, mirrors, plans, registry
 from waypost._views.computing import Computer
 from waypost._views.items import Cleared, Edit, Edits, Item, Mark, Restart, Trouble
 from waypost._views.mirroring import Mirrors, TooMany
@@ -43,9 +43,11 @@ def enrol(tx: Transaction, app: str, plan: Plan, fingerprints: Mapping[str, str]
             state.whole = state.progress.complete = False
         elif state.whole:
             _enrol_links(tx, state, list(tables.values()))
+        if (place := plan.declared.systems[name]._home) not in state.places:
+            state.places.append(place)
         registry.save_source(tx, app, name, state)
     for name in fingerprints.keys() - views.keys():
-        views[name] = ViewState(os.urandom(4).hex())
+        views[name] = ViewState(app, os.urandom(4).hex())
         entities.expose(tx, name)
     for name, view in views.items():
         if view.fingerprint != fingerprints.get(name):  # one that is not declared will miss changes
@@ -69,6 +71,8 @@ class Applier:
         self.views = registry.views_of(tx, app)
         self.has_more = False
         """Whether there is work left that needs no further batch."""
+        self.is_overrun = False
+        """Whether that work must come before any further batch."""
         self.built: list[str] = []
         self._tx = tx
         self._app = app
@@ -151,8 +155,7 @@ class Applier:
         for mirror in self.plan.mirrors[name].values() if state.linking and state.whole else ():
             for link in mirror.links.keys() & state.linking.keys():
                 page = mirrors.page(self._tx, "rows", self._mirrors.number(mirror), state.linking.pop(link), _PAGE)
-                found = {key: rows.unpack(packed) for key, (_, packed) in self._mirrors.rows_at(mirror, page).items()}
-                self._mirrors.relink(mirror, link, {}, found)
+                self._mirrors.relink(mirror, link, {}, self._mirrors.joinable(mirror, page))
                 if len(page) == _PAGE:
                     state.linking[link], self.has_more = page[-1], True
 
@@ -165,7 +168,7 @@ class Applier:
         try:
             touched = sorted(self._mirrors.touched(view)) if state.fingerprint else []
         except TooMany:
-            touched, state.fingerprint = [], ""
+            touched, state.fingerprint, state.overrun = [], "", bool(state.building)
         is_ready = all(source.whole for source in sources.values())
         if not state.fingerprint:
             if not is_ready or any(source.linking for source in sources.values()):
@@ -174,9 +177,12 @@ class Applier:
         build = state.building or state.serving or 0
         if not is_ready or len(touched) > _MOST_AT_ONCE:
             mirrors.mark_dirty(self._tx, build, touched)
+            state.overrun |= bool(touched) and (state.torn or bool(state.building))
             state.backlog, touched = state.backlog or bool(touched), []
         if is_ready:
             self._compute(view, state, build, touched)
+            state.overrun &= bool(state.backlog or state.building)
+            self.is_overrun |= state.overrun
             if not (state.backlog or state.building):
                 state.sources = {name: msgspec.structs.replace(source.progress) for name, source in sources.items()}
 

@@ -1,14 +1,17 @@
 """Recomputes entities: gathers their rows a level at a time, calls the view's function, and stores what is new."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
 from waypost._store.transaction import Transaction
 from waypost._values import display
+from waypost._values.blobs import Tree
 from waypost._values.codec import Codec
 from waypost._values.encoding import to_tree
-from waypost._views import entities, keys, mirrors, registry, rows
+from waypost._views import entities, indexing, keys, mirrors, registry, rows
 from waypost._views.entities import Entity
 from waypost._views.mirroring import Mirrors, TooMany
 from waypost._views.plans import Edge, Mirror, ViewPlan
@@ -17,6 +20,7 @@ from waypost._views.sources.protocol import Row
 MOST_ROWS = 100_000
 MOST_BYTES = 16 * 2**20
 
+_UNFIT = re.compile(r"(\\\\)|\\u0000|[\ud800-\udfff]")
 _GROUP = 512
 _MOST_GATHERED_BYTES = 4 * MOST_BYTES
 
@@ -35,15 +39,24 @@ class _Draft:
 
 
 class _Gathering:
-    def __init__(self, found: Mirrors) -> None:
+    def __init__(self, found: Mirrors, room_bytes: int) -> None:
         self._mirrors = found
-        self._room_rows, self._room_bytes = MOST_ROWS, _MOST_GATHERED_BYTES
+        self._room_rows, self._room_bytes = MOST_ROWS, room_bytes
+
+    def _stored(self, mirror: Mirror, wanted: Sequence[str]) -> dict[str, tuple[str, bytes]]:
+        stored, room_bytes = {}, self._room_bytes
+        for key, position, packed in self._mirrors.rows_at(mirror, wanted):
+            stored[key] = position, packed
+            if (room_bytes := room_bytes - len(packed)) < 0:
+                raise TooMany
+        return stored
 
     def drafts(self, view: ViewPlan, wanted: Sequence[str]) -> dict[str, _Draft]:
         drafts = {}
-        for key, (position, packed) in self._mirrors.rows_at(view.root, wanted).items():
+        for key, (position, packed) in self._stored(view.root, wanted).items():
             drafts[key] = draft = _Draft(rows.unpack(packed))
             draft.behind[view.root] = {key: position}
+            self._room_bytes -= len(packed)
         self._join(view.edges, [(draft, draft.row, draft.joins) for draft in drafts.values()])
         return drafts
 
@@ -53,7 +66,7 @@ class _Gathering:
         for edge, values in zip(edges, all_values, strict=True):
             mirror, children = edge.down.mirror, []
             linked = self._mirrors.keys_by(edge.down, set(filter(None, values)), self._room_rows)
-            stored = self._mirrors.rows_at(mirror, [key for found in linked.values() for key in found])
+            stored = self._stored(mirror, [key for found in linked.values() for key in found])
             for (draft, _, joins), value in zip(parents, values, strict=True):
                 matches = [
                     self._row(draft, mirror, key, *stored[key]) for key in linked.get(value or "", ()) if key in stored
@@ -86,16 +99,10 @@ def _sort(matches: list[Row], key: Sequence[str]) -> None:
         matches.sort(key=lambda row: keys.of_row(row, key) or "")
 
 
-def index_entry(field: str, value: Any) -> str:
-    """For a value that is plain JSON."""
-    return f"{keys.of_value(field)}\t{keys.of_value(value)}"  # no key's text has a tab
-
-
-def _indexed(fields: Sequence[str], entity: Entity | None) -> list[tuple[str, Any]]:
-    plain = rows.from_json(entity.value) if entity and entity.value else None
-    values = [(field, rows.field(plain, field)) for field in fields] if plain is not None else []
-    items = [(field, item) for field, value in values for item in (value if type(value) is list else [value])]
-    return [(field, item) for field, item in items if type(item) not in (dict, list)]
+def _for_sql(tree: Tree) -> str:
+    """Plain JSON without what PostgreSQL's operators refuse: U+0000, and half a surrogate pair."""
+    text = json.dumps(display.plain(tree), ensure_ascii=False, separators=(",", ":"))
+    return _UNFIT.sub(lambda found: found[1] or "\ufffd", text)
 
 
 class Computer:
@@ -113,7 +120,9 @@ class Computer:
 
     def _computed(self, wanted: Sequence[str]) -> Iterator[list[Entity]]:
         try:
-            drafts = _Gathering(self._mirrors).drafts(self._view, wanted)
+            drafts = _Gathering(self._mirrors, MOST_BYTES if wanted[1:] else _MOST_GATHERED_BYTES).drafts(
+                self._view, wanted
+            )
         except TooMany:
             drafts = None
         if drafts is not None:
@@ -137,13 +146,13 @@ class Computer:
             if (value := self._view.definition.function(draft.row, **draft.joins)) is None:
                 return Entity(key, 0, None, None, None, None)
             typed = rows.to_json(tree := to_tree(value, self._codec.catalog, "its value"))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return Entity(key, 0, display.printable(self._codec.describe(error)), provenance, None, None)
         if len(typed) > MOST_BYTES:
             return Entity(key, 0, f"its value is larger than {MOST_BYTES // 2**20} MiB", provenance, None, None)
-        if b'"$"' not in typed:
+        if b'"$"' not in typed and b"\\u" not in typed:
             return Entity(key, 0, None, provenance, typed.decode(), None)
-        return Entity(key, 0, None, provenance, rows.to_json(display.plain(tree)).decode(), typed.decode())
+        return Entity(key, 0, None, provenance, _for_sql(tree), typed.decode())
 
     def _store(self, computed: list[Entity], build: int, former_build: int | None) -> None:
         tx, wanted = self._tx, [entity.key for entity in computed]
@@ -154,7 +163,7 @@ class Computer:
             if (old := known.get(new.key)) is None:
                 renewed += [new] * bool(new.value or new.error)
                 continue
-            if new.error:
+            if new.error and new.key in own:  # not from the former build, which may hold what is now excluded
                 new = new._replace(value=old.value, typed=old.typed)
             if (new.error, new.value, new.typed) != (old.error, old.value, old.typed):
                 renewed.append(new)
@@ -170,7 +179,7 @@ class Computer:
         before: set[tuple[str, str]] = set()
         now: set[tuple[str, str]] = set()
         for old, new in pairs:
-            if (old and old.value) != new.value and (was := _indexed(fields, old)) != (has := _indexed(fields, new)):
-                before.update([(index_entry(*entry), new.key) for entry in was])
-                now.update([(index_entry(*entry), new.key) for entry in has])
+            if old is None or (old.value, old.typed) != (new.value, new.typed):
+                before.update([(entry, new.key) for entry in indexing.of_entity(fields, old)])
+                now.update([(entry, new.key) for entry in indexing.of_entity(fields, new)])
         mirrors.relink(self._tx, build, before, now)

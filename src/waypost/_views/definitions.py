@@ -49,6 +49,11 @@ class System:
         return self._given if isinstance(self._given, Source) else urls.source_at(self._given)
 
     @property
+    def _home(self) -> str:
+        """The database, without the user and the options."""
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self._place)
+
+    @property
     def _place(self) -> str:
         return mask_urls(self._given) if isinstance(self._given, str) else type(self._given).__qualname__
 

@@ -40,7 +40,9 @@ def of_value(value: Any) -> str:
             return of_value(int(number))
         text = f"{number:f}".rstrip("0")
     else:
-        exact = value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value
+        exact = value
+        with contextlib.suppress(OverflowError):  # at the very ends of the calendar
+            exact = value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value
         text = f"#{json.dumps(rows.tree_of(exact), separators=(',', ':'))}"
     return text if len(text) <= _LONGEST else _shortened(text)
 

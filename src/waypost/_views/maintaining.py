@@ -79,6 +79,11 @@ class Maintaining:
                 except StoreError as error:
                     _log.warning("The views of %s have to wait: %s", self._home.name, error)
                     self._stop.wait(_RETRY_SECONDS)
+                except UsageError:
+                    raise
+                except Exception:
+                    _log.exception("The maintainer of %s has failed, and starts again.", self._home.name)
+                    self._stop.wait(10 * _RETRY_SECONDS)
         finally:
             if store is not shared:
                 store.close()
@@ -137,6 +142,8 @@ class _Term:
         declared, states = self._plan.declared, self._store.database.write(enrol)
         _log.info("Maintaining the views %s.", ", ".join(declared.views))
         for name, tables in declared.tables().items():
+            for place in {*states[name].places} - {declared.systems[name]._home}:
+                _log.warning("The source %s has moved. %s may be left at %s.", name, states[name].capture, place)
             self._captures[name] = Capture(
                 declared.systems[name], tables, states[name], queue, self._store.database.now, self._check
             )
@@ -172,19 +179,20 @@ class _Term:
                         asked_at = time.monotonic()
 
     def _apply_on(self, queue: Queue, stop: threading.Event) -> None:
-        has_more, tidied_at, linger_seconds = True, 0.0, 0.0
+        has_more, is_overrun, tidied_at, linger_seconds = True, False, 0.0, 0.0
         while not stop.is_set():
-            batch = queue.take(0 if has_more else min(self._lease_seconds / 3, _TIDY_SECONDS), linger_seconds)
+            patience_seconds = 0 if has_more else min(self._lease_seconds / 3, _TIDY_SECONDS)
+            batch = [] if is_overrun else queue.take(patience_seconds, linger_seconds)
             began = time.monotonic()
             if tidy := has_more or began - tidied_at > _TIDY_SECONDS:
                 tidied_at = began
-            has_more = self._apply(batch, tidy)
+            has_more, is_overrun = self._apply(batch, tidy)
             took_seconds = time.monotonic() - began
             linger_seconds = 0 if has_more else min(2 * took_seconds, _LINGER_SECONDS)
             if not self._store.address.server and took_seconds > _LONG_SECONDS:
                 time.sleep(_YIELD_SECONDS)
 
-    def _apply(self, batch: list[tuple[str, Item]], tidy: bool) -> bool:
+    def _apply(self, batch: list[tuple[str, Item]], tidy: bool) -> tuple[bool, bool]:
         def work(tx: Transaction) -> Applier:
             if self._store.address.server:  # or each long list of keys is planned anew
                 tx.execute("SELECT set_config('plan_cache_mode', 'force_generic_plan', true)")
@@ -199,7 +207,7 @@ class _Term:
         for name, capture in self._captures.items():
             capture.stored(done.sources[name], batch)
         self._report(done)
-        return done.has_more
+        return done.has_more, done.is_overrun
 
     def _report(self, done: Applier) -> None:
         for name in done.built:

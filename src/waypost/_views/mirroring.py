@@ -1,7 +1,8 @@
 """Applies a source's edits to its mirrors, and works out which entities they touch."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from waypost._store.transaction import Transaction
@@ -12,6 +13,8 @@ from waypost._views.registry import SourceState
 from waypost._views.sources.protocol import Row
 
 _MOST_TOUCHED = 100_000
+_MOST_PARTIAL = 32
+_SLIM_FROM_BYTES = 256
 
 Changed: TypeAlias = dict[str, list[Row]]
 """By key, each row as it was and as it is."""
@@ -19,6 +22,10 @@ Changed: TypeAlias = dict[str, list[Row]]
 
 class TooMany(Exception):
     """More rows are linked than should be held in memory."""
+
+
+def _slim(mirror: Mirror, row: Row, packed: bytes) -> Row:
+    return row if len(packed) < _SLIM_FROM_BYTES else {name: row[name] for name in mirror.joined & row.keys()}
 
 
 class Mirrors:
@@ -30,8 +37,12 @@ class Mirrors:
     def number(self, mirror: Mirror, link: str | None = None) -> int:
         return self._sources[mirror.source].numbers[link or mirror.name]
 
-    def rows_at(self, mirror: Mirror, wanted: Iterable[str]) -> dict[str, tuple[str, bytes]]:
+    def rows_at(self, mirror: Mirror, wanted: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
         return mirrors.rows_at(self._tx, self.number(mirror), wanted)
+
+    def joinable(self, mirror: Mirror, wanted: Iterable[str]) -> dict[str, Row]:
+        """These rows, of which a wide one has only the columns that joins need."""
+        return {key: _slim(mirror, rows.unpack(packed), packed) for key, _, packed in self.rows_at(mirror, wanted)}
 
     def keys_by(self, lookup: Lookup, values: set[str], most: int) -> Mapping[str, list[str]]:
         """Where the values are keys, there may be no such rows."""
@@ -42,16 +53,25 @@ class Mirrors:
         return found
 
     def apply(self, mirror: Mirror, edits: Sequence[tuple[Edit, str]]) -> None:
-        """Each edit comes with its position."""
-        stored = self.rows_at(mirror, {key for edit, _ in edits for key in (edit.key, edit.former_key)})
-        before = {key: rows.unpack(packed) for key, (_, packed) in stored.items()}
+        """Each edit comes with its position. A partial one has to be made whole, so those go a few at a time."""
+        partial = [at for at, (edit, _) in enumerate(edits) if edit.row is not None and edit.packed is None]
+        cuts = [0, *partial[_MOST_PARTIAL::_MOST_PARTIAL], len(edits)]
+        for start, stop in itertools.pairwise(cuts):
+            self._apply(mirror, edits[start:stop])
+
+    def _apply(self, mirror: Mirror, edits: Sequence[tuple[Edit, str]]) -> None:
+        before = self.joinable(mirror, {key for edit, _ in edits for key in (edit.key, edit.former_key)})
         after: dict[str, tuple[Row, str, bytes] | None] = {}
         for (_, key, former_key, row, packed), position in edits:
             if row is not None and packed is None:
                 earlier = after.get(former_key)
-                row = (earlier[0] if earlier else before.get(former_key, {})) | row
+                row = (
+                    rows.unpack(earlier[2] if earlier else mirrors.row_at(self._tx, self.number(mirror), former_key))
+                    | row
+                )
+                row = _slim(mirror, row, packed := rows.pack(row))
             after[former_key] = None
-            after[key] = None if row is None else (row, position, packed or rows.pack(row))
+            after[key] = (row, position, packed) if row is not None and packed else None
         kept = {key: new for key, new in after.items() if new}
         mirrors.remove(self._tx, "rows", self.number(mirror), before.keys() - kept.keys())
         mirrors.put_rows(self._tx, self.number(mirror), [(key, new[1], new[2]) for key, new in kept.items()])
@@ -90,7 +110,7 @@ class Mirrors:
         for edge in edges:
             mirror = edge.down.mirror
             touched = [row for versions in self.changed[mirror].values() for row in versions]
-            touched += [rows.unpack(packed) for _, packed in self.rows_at(mirror, self._parents(edge.below)).values()]
+            touched += self.joinable(mirror, self._parents(edge.below)).values()
             values = {value for row in touched if (value := keys.of_row(row, edge.up.given))}
             found.update(*self.keys_by(edge.up, values, _MOST_TOUCHED).values())
         return found

@@ -5,10 +5,14 @@ of plan, however wrong its statistics.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from waypost._store.transaction import Transaction
 from waypost._views import batches
+
+WIDE_BYTES = 4096
+
+_ROWS_AT_ONCE = 2048
 
 
 def _span(number: int, after: str | None = None) -> tuple[str, str]:
@@ -16,11 +20,19 @@ def _span(number: int, after: str | None = None) -> tuple[str, str]:
     return f"{number}:{after or ''}", f"{number};"
 
 
-def rows_at(tx: Transaction, mirror: int, keys: Iterable[str]) -> dict[str, tuple[str, bytes]]:
-    """The position and the packed row of each that exists."""
+def rows_at(tx: Transaction, mirror: int, keys: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
+    """The key, position and packed row of each that exists. Wide rows come one by one, so a caller can stop in time."""
     start = len(prefix := f"{mirror}:")
-    sql = "SELECT slot, position, value FROM waypost_rows WHERE slot IN ({})"
-    return {row[0][start:]: row[1:] for row in batches.each(tx, sql, [prefix + key for key in keys])}
+    slots, narrow = [prefix + key for key in keys], f"CASE WHEN length(value) <= {WIDE_BYTES} THEN value END"
+    sql = f"SELECT slot, position, {narrow} FROM waypost_rows WHERE slot IN ({{}})"
+    for at in range(0, len(slots), _ROWS_AT_ONCE):
+        for slot, position, packed in batches.each(tx, sql, slots[at : at + _ROWS_AT_ONCE]):
+            yield slot[start:], position, packed or row_at(tx, mirror, slot[start:])
+
+
+def row_at(tx: Transaction, mirror: int, key: str) -> bytes:
+    row = tx.execute("SELECT value FROM waypost_rows WHERE slot = ?", (f"{mirror}:{key}",)).fetchone()
+    return bytes(row[0]) if row else b"{}"
 
 
 def page(tx: Transaction, table: str, number: int, after: str | None, most: int) -> list[str]:

@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 from waypost._errors import SourceError, StoreError, UsageError
 from waypost._journal.report import clock
 from waypost._steering.doctoring import Symptom
 from waypost._store.presence import Presence
 from waypost._store.store import Store
-from waypost._store.transaction import Transaction
+from waypost._store.transaction import Transaction, Work
 from waypost._views import entities, keys, mirrors, registry, seen
 from waypost._views.definitions import Declared
 from waypost._views.registry import Progress, SourceState, ViewState
+
+T = TypeVar("T")
 
 _MOST_FAILURES = 5
 _SWEPT = 20_000
@@ -37,7 +39,8 @@ def _of_source(name: str, state: SourceState, now: float) -> dict[str, Any]:
     }
 
 
-def _of_view(tx: Transaction, name: str, state: ViewState) -> dict[str, Any]:
+def _of_view(tx: Transaction, name: str, state: ViewState, declared: Declared | None) -> dict[str, Any]:
+    own = declared.views.get(name) if declared else None
     existing, failed = entities.count(tx, state.serving or 0)
     failures = entities.failures(tx, state.serving or 0, _MOST_FAILURES) if failed else []
     return {
@@ -46,6 +49,7 @@ def _of_view(tx: Transaction, name: str, state: ViewState) -> dict[str, Any]:
         "failed": failed,
         "failures": [{"key": seen.plain_key(keys.value_of(key)), "error": error} for key, error in failures],
         "building": bool(state.building or not state.fingerprint),
+        "as_declared": bool(own and state.fingerprint in ("", own.fingerprint())) if declared else None,
         "backlog": mirrors.count_dirty(tx, state.building or state.serving or 0),
         "freshness": {source: _freshness(progress, tx.now) for source, progress in state.sources.items()},
     }
@@ -60,7 +64,7 @@ def status(store: Store, only: str | None, declared: Declared | None) -> list[di
             "app": app,
             "maintainer": owner and owner.partition(" ")[2],
             "sources": [_of_source(name, state, tx.now) for name, state in registry.sources_of(tx, app).items()],
-            "views": [_of_view(tx, name, state) for name, state in registry.views_of(tx, app).items()],
+            "views": [_of_view(tx, name, state, declared) for name, state in registry.views_of(tx, app).items()],
         }
 
     found = store.read(lambda tx: [of_app(tx, app) for app in registry.apps(tx) if only in (None, app)])
@@ -94,18 +98,30 @@ def drop(store: Store, app: str, declared: Declared, *, unused: bool, force: boo
     owner, left = presence.enter(os.urandom(8).hex()), list[str]()
     try:
         epoch = store.write(claim)
-        dropped = {"views": store.write(drop_views), "sources": []}
-        for name, state in store.read(lambda tx: registry.sources_of(tx, app)).items():
+
+        def fenced(work: Work[T]) -> T:
+            def held(tx: Transaction) -> T:
+                registry.hold(tx, app, epoch, tx.now + _LEASE_SECONDS)
+                return work(tx)
+
+            return store.write(held)
+
+        dropped = {"views": fenced(drop_views), "sources": []}
+        for name, state in fenced(lambda tx: registry.sources_of(tx, app)).items():
             if unused and name in declared.tables():
                 continue
             if problem := _drop_capture(declared, name, state):
                 left.append(problem)
             if force or not problem:
-                store.write(functools.partial(registry.drop_source, name=name, state=state))
+                fenced(functools.partial(registry.drop_source, name=name, state=state))
                 dropped["sources"].append(name)
-        while store.write(lambda tx: registry.sweep(tx, _SWEPT)):
+            else:
+                fenced(functools.partial(registry.save_source, app=app, name=name, state=state))
+        while fenced(lambda tx: registry.sweep(tx, _SWEPT)):
             pass
         store.write(lambda tx: registry.hold(tx, app, epoch, 0))
+    except registry.Deposed:
+        raise UsageError(f"A maintainer of {app} has started meanwhile; stop it, and try again.") from None
     finally:
         presence.leave()
     if left and not force:
@@ -114,7 +130,7 @@ def drop(store: Store, app: str, declared: Declared, *, unused: bool, force: boo
 
 
 def _drop_capture(declared: Declared, name: str, state: SourceState) -> str | None:
-    """Returns what went wrong."""
+    """Returns what went wrong, and leaves in `state` the places that remain."""
     remains = f"What is named {state.capture} is left in the source {name}"
     if name not in declared.systems:
         return f"{remains}, which the app no longer declares."
@@ -123,7 +139,8 @@ def _drop_capture(declared: Declared, name: str, state: SourceState) -> str | No
             source.drop(state.capture)
     except SourceError as error:
         return f"{remains}. {error}"
-    return None
+    state.places, state.whole = [place for place in state.places if place != declared.systems[name]._home], False
+    return f"{remains}, at {' and '.join(state.places)}; give the source that URL." if state.places else None
 
 
 def symptoms(store: Store) -> list[Symptom]:

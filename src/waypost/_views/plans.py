@@ -17,11 +17,18 @@ Tables: TypeAlias = Mapping[str, Table]
 def describe(system: System, source: Source, names: list[str]) -> dict[str, Table]:
     """Without the excluded columns. One that is not there is refused, as it may have been misspelt or renamed."""
     try:
-        tables = source.describe(sorted({*names, *system._excluded}))
+        whole = source.describe(sorted({*names, *system._excluded}))
     except SourceError as error:
         raise SourceError(f"The source {system.name} cannot be captured. {error}") from None
+    tables = dict(whole)
     for name, excluded in system._excluded.items():
-        table = tables[name]
+        table = whole[name]
+        for other in names:
+            is_alike = (
+                other.rpartition(".")[2].casefold() == name.rpartition(".")[2].casefold() and whole[other] == table
+            )
+            if is_alike and table.columns is not None and {*excluded} - {*system._excluded.get(other, ())}:
+                raise SourceError(f"exclude= names {system[name]}, which the views call {other}; spell it as they do.")
         for column in excluded:
             _kind(system[name], table, column, "exclude=")
             if column in table.key:
@@ -56,6 +63,8 @@ class Mirror:
     key: tuple[str, ...]
     links: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The other columns that it is looked up by, under the name of each one's index."""
+    joined: set[str] = field(default_factory=set)
+    """The columns that its joins need."""
 
     @property
     def name(self) -> str:
@@ -72,6 +81,7 @@ class Lookup(NamedTuple):
 
 
 def _lookup(mirror: Mirror, on: Mapping[str, str]) -> Lookup:
+    mirror.joined |= {*on, *(column.partition(".")[0] for column in on)}
     if set(on) == set(mirror.key):
         return Lookup(mirror, tuple(on[column] for column in mirror.key), None)
     columns = tuple(sorted(on))

@@ -38,28 +38,33 @@ async def perform(
     return await recording.prepared(driver, branch, name, arguments, prepare)
 
 
-def note(view: str, found: list[list[Any]]) -> None:
+def note(read: str, found: list[list[Any]]) -> None:
     """What a step reads is kept with its record, as the run may act on it."""
     here = context.place.get()
     if isinstance(here, Inside) and isinstance(here.tries, Tries):
-        here.tries.seen.setdefault(view, {}).update({entity[0]: entity[4:] for entity in found})
+        here.tries.seen.setdefault(read, {}).update({entity[0]: entity[4:] for entity in found})
 
 
 def last_seen(here: Inside, view: str, key: str) -> tuple[int, list[Any]] | None:
-    """The call that last read the entity before the effect was called, and the two forms of the value that it saw."""
+    """The call that last read the entity before the effect was called, and the two forms of the value that it saw.
+
+    A find that happened to meet it counts only if the run has never asked for it by its key.
+    """
+    met = None
     for call in _reads(here, view):
         try:
             if call.args:
-                seen = blobs.unpack(call.args).get("seen", {}).get(view, {})
+                seen = blobs.unpack(call.args).get("seen", {})
             else:
-                seen = {
-                    entity[0]: entity[4:] for entity in here.execution.workflow.home.codec.load(call.outcome or b"")[2]
-                }
+                found = here.execution.workflow.home.codec.load(call.outcome or b"")[2]
+                seen = {call.name: {entity[0]: entity[4:] for entity in found}}
         except Undecodable:
             return None
-        if key in seen:
-            return call.number, seen[key]
-    return None
+        for read in (read for read in READS if key in seen.get(f"{view}.{read}", ())):
+            if read != "find":
+                return call.number, seen[f"{view}.{read}"][key]
+            met = met or (call.number, seen[f"{view}.find"][key])
+    return met
 
 
 def _reads(here: Inside, view: str) -> Iterator[Call]:

@@ -21,6 +21,8 @@ class Progress(msgspec.Struct):
 
 class SourceState(msgspec.Struct):
     capture: str
+    places: list[str] = []
+    """Wherever the capture may have made something."""
     specification: str = ""
     numbers: dict[str, int] = {}
     """Of its mirrors and their links, by name."""
@@ -40,6 +42,7 @@ class SourceState(msgspec.Struct):
 
 
 class ViewState(msgspec.Struct):
+    app: str
     birth: str
     """Tells its feed's cursors from those of another view of this name."""
     serving: int | None = None
@@ -60,6 +63,8 @@ class ViewState(msgspec.Struct):
     carried_to: int | None = None
     """After the root keys: the last version of the serving build that it has been checked against."""
     backlog: bool = False
+    overrun: bool = False
+    """A backlog has grown again before it was done. Left to go on so, as under one hot row, it never would be."""
 
 
 class Deposed(Exception):

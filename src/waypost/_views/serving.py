@@ -68,6 +68,8 @@ class Request:
     name: str
     max_lag_seconds: float | None
     timeout_seconds: float
+    app: str | None = None
+    """That has declared the view, if the reader has a declaration."""
 
     @property
     def store(self) -> Store:
@@ -80,6 +82,7 @@ class Request:
         while True:
             state, found = store.read(look, snapshot=not alone)
             now, behind = store.database.now(), self._behind(state, began, barriers)
+            self._check_app(state)
             if state and state.serving:
                 check(state)
                 if not behind and (alone or not state.torn):
@@ -89,6 +92,11 @@ class Request:
             if now - began >= self.timeout_seconds:
                 raise store.read(lambda tx: self._lagging(tx, state, behind))  # noqa: B023
             await pause(driver, now - began)
+
+    def _check_app(self, state: ViewState | None) -> None:
+        if state and self.app not in (None, state.app):
+            whose = f"that of the app {state.app}, and not of {self.app}"
+            raise UsageError(f"The view {self.name} in this store is {whose}; give one of them name=.")
 
     def _behind(self, state: ViewState | None, began: float, barriers: dict[str, int]) -> list[str]:
         """A barrier is known by its number, so it depends on no clock."""
@@ -144,7 +152,8 @@ class Request:
 
     def _page(self, tx: Transaction, cursor: str | None, most: int) -> tuple[str, list[Entity]]:
         """A cursor has the view's birth, the version at which its reader began, and the last that it was given."""
-        if (state := registry.view(tx, self.name)) is None or not state.serving:
+        self._check_app(state := registry.view(tx, self.name))
+        if state is None or not state.serving:
             return cursor or "", []
         parts = re.fullmatch(rf"{state.birth}\.(\d{{1,18}})\.(\d{{1,18}})", cursor or "")
         newest = registry.last_number(tx)

@@ -11,14 +11,13 @@ from waypost._errors import Stale, Undecodable, UsageError
 from waypost._journal.states import Reason
 from waypost._policy.durations import Duration, seconds
 from waypost._policy.retries import whole_number
-from waypost._runtime import context
+from waypost._runtime import awaiting, context
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver
 from waypost._store.store import Store
 from waypost._values import display
 from waypost._values.codec import Codec
 from waypost._values.encoding import Purpose, to_tree
-from waypost._views import keys, recalling, registry, rows, seen, serving
-from waypost._views.computing import index_entry
+from waypost._views import indexing, keys, recalling, registry, rows, seen, serving
 from waypost._views.registry import ViewState
 from waypost._views.seen import Feed, Seen, Update
 from waypost._views.serving import Look, Request
@@ -37,10 +36,14 @@ class View:
     cannot have that within `timeout` raises Lagging. In a workflow, each call is a recorded step.
     """
 
-    def __init__(self, name: str, store: Callable[[], Store], codec: Codec | None) -> None:
+    def __init__(
+        self, name: str, store: Callable[[], Store], codec: Codec | None = None, app: str | None = None
+    ) -> None:
         """Without a codec, values are plain JSON."""
         self.name = name
+        self.unchanged = awaiting.watched(self.unchanged)  # type: ignore[method-assign]
         self._store = store
+        self._app = app
         self._codec = codec or Codec()
         self._decode = codec.value_of if codec else display.plain
 
@@ -109,7 +112,7 @@ class View:
             raise UsageError(
                 f"A transaction must not wait for the view {self.name}; check it in the transaction's guard."
             )
-        return Request(self._store, self.name, lag_seconds, seconds(timeout, "timeout=", zero=True))
+        return Request(self._store, self.name, lag_seconds, seconds(timeout, "timeout=", zero=True), self._app)
 
     def _key(self, key: Any) -> str:
         parts = key if isinstance(key, tuple | list) else [key]
@@ -155,15 +158,12 @@ class View:
     ) -> list[Seen]:
         if not isinstance(where, Mapping) or not where:
             raise UsageError(f"find takes a mapping of indexed fields to their values, not {where!r:.60}.")
-        plain = {
-            field: display.plain(to_tree(value, self._codec.catalog, field, Purpose.JSON))
-            for field, value in where.items()
-        }
-        if nested := [field for field, value in plain.items() if isinstance(value, dict | list)]:
+        trees = {field: to_tree(value, self._codec.catalog, field, Purpose.JSON) for field, value in where.items()}
+        entries = {field: entry for field, tree in trees.items() if (entry := indexing.of_query(field, tree))}
+        if nested := [field for field in where if field not in entries]:
             raise UsageError(f"find compares {nested[0]} with one plain value.")
-        entries = {field: index_entry(field, value) for field, value in plain.items()}
         look = serving.matching(self.name, entries, None if after is None else self._key(after), _limit(limit))
-        arguments = {"where": plain, "after": after, "limit": limit}
+        arguments = {"where": dict(where), "after": after, "limit": limit}
         return await self._seen(driver, "find", arguments, self._request(max_lag, timeout), look, [])
 
     async def _seen(
@@ -172,7 +172,7 @@ class View:
         check = functools.partial(self._check_keys, given)
         work = functools.partial(request.read, look=look, alone=action == "read", check=check)
         reading = await recalling.perform(driver, f"{self.name}.{action}", arguments, work)
-        recalling.note(self.name, reading[2])
+        recalling.note(f"{self.name}.{action}", reading[2])
         return await self._decoded(driver, lambda: seen.seen_in(reading, self._decode))
 
     async def _changes(self, driver: Driver, cursor: str | None, limit: int, wait: Duration) -> Feed:
@@ -201,7 +201,10 @@ class View:
 
     async def _unchanged(self, driver: Driver, key: Any, fields: Collection[str] | None, timeout: Duration) -> None:
         if fields is not None and (
-            isinstance(fields, str) or not fields or not all(isinstance(f, str) for f in fields)
+            isinstance(fields, str)
+            or not isinstance(fields, Collection)
+            or not fields
+            or not all(isinstance(f, str) for f in fields)
         ):
             raise UsageError(f"fields= is a list of one or more names, not {fields!r:.60}.")
         if context.place.get() is None:
@@ -224,7 +227,7 @@ class View:
 
     def _differences(self, old: Sequence[Any], new: Sequence[Any], fields: Collection[str] | None) -> list[str]:
         """In plain JSON, which needs no class."""
-        before, now = (plain and rows.from_json(plain) for plain, _ in (old, new))
+        before, now = (plain and display.plain(rows.from_json(typed or plain)) for plain, typed in (old, new))
         if fields and before is not None and now is not None:
             if unknown := [field for field in fields if not (rows.has(before, field) or rows.has(now, field))]:
                 raise UsageError(
