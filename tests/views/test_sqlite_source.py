@@ -231,7 +231,7 @@ def test_a_backup_in_place_of_the_file_is_a_gap(how, shop, follow):
 
 
 def test_acknowledging_trims_the_log_and_an_older_position_is_then_a_gap(shop, follow, monkeypatch):
-    monkeypatch.setattr(sqlite, "_TRIM_ENTRIES", 40)
+    monkeypatch.setattr(sqlite, "_TRIM_ENTRIES", 50)
     follower = follow(ITEMS)
     first = follower.position
     shop.execute(many(100))
@@ -244,6 +244,18 @@ def test_acknowledging_trims_the_log_and_an_older_position_is_then_a_gap(shop, f
     for position in first, "0/16B3748":
         with pytest.raises(Gap):
             follower.resume(position)
+
+
+def test_a_short_log_is_not_trimmed_under_a_transaction_that_began_with_a_read(shop, follow):
+    follower = follow("PRAGMA journal_mode = WAL;" + ITEMS)
+    shop.execute(many(100))
+    follower.catch_up()
+    shop.executescript("BEGIN; SELECT * FROM items")
+    follower.source.acknowledge(follower.position)
+    follower.catch_up()
+    shop.execute("UPDATE items SET text = ''")
+    shop.execute("COMMIT")
+    agrees(follower)
 
 
 def test_a_consumer_that_pauses_blocks_no_writer(shop, follow):

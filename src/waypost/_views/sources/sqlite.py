@@ -163,24 +163,22 @@ class _Reader:
             yield Commit(self._position)
 
     def trim(self) -> None:
+        """It writes seldom, as any write can fail an application's transaction that began with a read."""
         if not self.acknowledged or time.monotonic() < self._trim_at:
             return
-        pause = _TRIM_SECONDS
+        pause, entry = _TRIM_SECONDS, _entry(self.acknowledged)
+        end = f"(SELECT min(id) + {_TRIM_ENTRIES} FROM {self._log})"
+        is_due = f"SELECT 1 FROM {self._log} WHERE id = ? AND stamp = ? AND id >= {end}"
         try:
-            trimmed = self._connection.execute(
-                f"DELETE FROM {self._log} WHERE id < min((SELECT min(id) + {_TRIM_ENTRIES} FROM {self._log}), "
-                f"(SELECT id FROM {self._log} WHERE id = ? AND stamp = ?))",
-                _entry(self.acknowledged),
-            ).rowcount
+            if self._value(is_due, *entry):  # even a DELETE of nothing would take the write lock
+                self._connection.execute(f"DELETE FROM {self._log} WHERE id < {end} AND EXISTS ({is_due})", entry)
+                pause = _WRITERS_TURN_SECONDS
+            else:
+                self.acknowledged = None
         except sqlite3.OperationalError as error:
             if not _is_busy(error):
                 self._check_schema()
                 raise
-        else:
-            if trimmed == _TRIM_ENTRIES:
-                pause = _WRITERS_TURN_SECONDS
-            else:
-                self.acknowledged = None
         self._trim_at = time.monotonic() + pause
 
     def _install(self) -> None:
