@@ -338,6 +338,33 @@ def test_a_table_that_loses_its_key_after_it_was_described_is_never_published(db
     assert db.created() == []
 
 
+@pytest.mark.parametrize("is_streaming", [False, True])
+def test_a_renamed_table_leaves_no_slot(db, is_streaming):
+    follower = db.follow() if is_streaming else db.follower()
+    db.sql("ALTER TABLE items RENAME TO other")
+    if not is_streaming:
+        db.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    with pytest.raises(Gap):
+        follower.catch_up()
+    assert db.created() == []
+
+
+def test_a_maintainer_deposed_as_it_withdraws_leaves_its_successor_alone(db, monkeypatch):
+    first, successors = db.follow(), []
+    withdraw = postgres_capture.Capture._withdraw
+
+    def deposed(capture):
+        successors.append(db.follow(name=first.name))
+        withdraw(capture)
+
+    monkeypatch.setattr(postgres_capture.Capture, "_withdraw", deposed)
+    db.sql("ALTER TABLE items DROP text")
+    with pytest.raises(Gap):
+        first.catch_up()
+    db.sql("INSERT INTO items VALUES (1)")
+    assert changes(successors[0]) == [Change("items", {"id": 1})]
+
+
 def test_partitions_are_one_table(db):
     db.sql(PARTS)
     follower = db.follow("parts", "high")

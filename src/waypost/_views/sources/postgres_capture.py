@@ -33,6 +33,7 @@ WHERE datname = current_database() AND pid <> pg_backend_pid() AND (
     application_name = {application} AND usename = session_user
     OR pid IN (SELECT active_pid FROM pg_replication_slots WHERE slot_name = {name}))
 """
+_FELLOWS = "SELECT pid FROM pg_stat_activity WHERE application_name = {application} AND pid <> pg_backend_pid()"
 _PUBLICATION = """(
 SELECT concat_ws(' ', oid, xmin, ARRAY(SELECT oid FROM pg_publication_rel WHERE prpubid = p.oid ORDER BY oid))
 FROM pg_publication p WHERE pubname = {name})"""
@@ -45,6 +46,10 @@ SELECT bool_and(relfilenode = pg_relation_filenode(oid)), sum(CASE WHEN reltuple
     ELSE greatest(pg_stat_get_live_tuples(oid), pg_relation_size(oid) / 200) END)::bigint
 FROM pg_class WHERE oid = ANY ('{{{oids}}}')
 """
+
+
+class _Altered(Gap):
+    """The tables have changed, perhaps so that no new snapshot can follow and clear up."""
 
 
 def _number(lsn: str) -> int:
@@ -67,8 +72,12 @@ def _evict(link: Link, name: str) -> None:
 
 def remove(link: Link, name: str) -> None:
     _evict(link, name)
-    link.rows(f"SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {literal(name)}")
+    _drop_slot(link, name)
     _unpublish(link, name)
+
+
+def _drop_slot(link: Link, name: str) -> None:
+    link.rows(f"SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = {literal(name)}")
 
 
 def _unpublish(link: Link, name: str) -> None:
@@ -94,20 +103,42 @@ class Capture:
     def events(self, position: str | None) -> Generator[Event | None, None, None]:
         with self._connect() as self._catalog:
             _evict(self._catalog, self._name)
-            self._learn_shapes()
-            if position is None:
-                position = yield from self._snapshot()
-            else:
-                self._publication = self._verify_tables()
-            with self._connect(replication="database") as link:
-                try:
-                    yield from self._follow(link, (yield from self._start(link, position)))
-                except Refused as refusal:
-                    if refusal.sqlstate in _LOG_IS_GONE:
-                        raise Gap(str(refusal)) from None
-                    raise
-                finally:
-                    self._stream = None
+            try:
+                yield from self._events(position)
+            except _Altered:
+                with contextlib.suppress(SourceError):
+                    self._withdraw()
+                raise
+
+    def _events(self, position: str | None) -> Generator[Event | None, None, None]:
+        self._learn_shapes()
+        if position is None:
+            position = yield from self._snapshot()
+        else:
+            self._publication = self._verify_tables()
+        with self._connect(replication="database") as link:
+            try:
+                yield from self._follow(link, (yield from self._start(link, position)))
+            except Refused as refusal:
+                if refusal.sqlstate in _LOG_IS_GONE:
+                    raise Gap(str(refusal)) from None
+                raise
+            finally:
+                self._stream = None
+
+    def _withdraw(self) -> None:
+        """The slot would keep the log, and the publication would fail the updates of a table that has lost its key.
+
+        It evicts nobody, and uses only the link that a successor ends before it creates anything.
+        """
+        self._catalog.rows("ROLLBACK")  # it may have been publishing
+        _unpublish(self._catalog, self._name)
+        for _ in range(_EVICTION_TRIES):
+            # Our other links take a moment to end. One that stays may be that of a successor with another role.
+            if not self._catalog.rows(_FELLOWS.format(application=literal(_application(self._name)))):
+                _drop_slot(self._catalog, self._name)
+                return
+            time.sleep(0.01)
 
     def acknowledge(self, position: str) -> None:
         if self._stream and (found := _POSITION.fullmatch(position)) and found[2] == self._epoch:
@@ -140,10 +171,7 @@ class Capture:
         publication, *signatures = found
         for (name, table), signature in zip(self._tables.items(), signatures, strict=True):
             if signature != table.signature:
-                # It is of no more use, and if the table has lost its key it makes the application's updates fail.
-                with contextlib.suppress(SourceError):
-                    _unpublish(self._catalog, self._name)
-                raise Gap(f"The table {name} has been altered, replaced or dropped.")
+                raise _Altered(f"The table {name} has been altered, replaced or dropped.")
         return publication
 
     def _verify(self) -> None:
