@@ -365,6 +365,17 @@ def test_a_maintainer_deposed_as_it_withdraws_leaves_its_successor_alone(db, mon
     assert changes(successors[0]) == [Change("items", {"id": 1})]
 
 
+def test_a_key_that_was_dropped_while_away_is_refused_with_the_way_out(db):
+    follower = db.follow()
+    follower.stop()
+    db.sql("ALTER TABLE items DROP CONSTRAINT items_pkey")
+    with pytest.raises(SourceError, match="waypost views drop"):
+        follower.source.describe(["items"])
+    with pytest.raises(Gap, match="primary key"):
+        next(follower.source.capture(follower.name, follower.tables, follower.position))
+    assert db.created() == []
+
+
 def test_partitions_are_one_table(db):
     db.sql(PARTS)
     follower = db.follow("parts", "high")

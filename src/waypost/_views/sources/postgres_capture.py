@@ -160,7 +160,7 @@ class Capture:
         try:
             self._shapes = {table: shape_of(self._catalog, table) for table in self._tables}
         except Unfit as unfit:
-            raise Gap(str(unfit)) from None
+            raise _Altered(str(unfit)) from None
         self._leaves = {oid: leaf for shape in self._shapes.values() for oid, leaf in shape.leaves.items()}
         parts = [_PUBLICATION.format(name=literal(self._name)), *(s.signature_sql for s in self._shapes.values())]
         self._catalog.rows(f"PREPARE verify AS SELECT ARRAY[{', '.join(parts)}]")

@@ -49,6 +49,11 @@ SELECT attname::text, atttypid, attgenerated <> '', array_position(conkey, attnu
 FROM pg_attribute LEFT JOIN pg_constraint ON conrelid = attrelid AND contype = 'p'
 WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
+_PUBLISHED = """
+WITH RECURSIVE {tree}
+SELECT pubname::text FROM tree JOIN pg_publication_rel ON prrelid = tree.oid JOIN pg_publication p ON p.oid = prpubid
+WHERE starts_with(pubname::text, 'waypost_') LIMIT 1
+"""
 _TYPE = """
 SELECT typname::text, typbasetype, CASE WHEN typoutput = 'array_out'::regproc THEN typelem END, typdelim::text,
     typcategory IN ('S', 'E')
@@ -161,7 +166,10 @@ def shape_of(link: Link, name: str) -> Shape:
     key = tuple(column for _, column in sorted((place, column) for column, _, _, place, _ in columns if place))
     types = {column: type_oid for column, type_oid, is_generated, _, _ in columns if not is_generated}
     if not key:
-        raise refuse(f"it has no primary key. Run: ALTER TABLE {full} ADD PRIMARY KEY (...);")
+        why = "it has no primary key."
+        if held := link.rows(_PUBLISHED.format(tree=_TREE.format(oid=oid))):
+            why += f" The publication {held[0][0]} can fail its updates; to end that, use `waypost views drop`."
+        raise refuse(f"{why} Run: ALTER TABLE {full} ADD PRIMARY KEY (...);")
     if columns[0][4]:
         raise refuse("its primary key is DEFERRABLE, so two rows can share it. Make the key again as NOT DEFERRABLE.")
     if not types.keys() >= set(key):
