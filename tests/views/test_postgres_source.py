@@ -1,6 +1,7 @@
 """PostgreSQL as a view's source, against real servers."""
 
 import contextlib
+import sys
 import threading
 import time
 import tracemalloc
@@ -606,6 +607,26 @@ def test_the_servers_timeouts_do_not_end_a_paused_capture(db):
     for each in follower, streaming:
         each.catch_up()
         assert len(each.rows["items"]) == 500
+
+
+def test_a_snapshot_gives_way_to_a_migration(db, monkeypatch):
+    monkeypatch.setattr(postgres_capture, "_BLOCKING_CHECK_SECONDS", 0)
+    follower = db.follower()
+    follower.until(lambda event: isinstance(event, Snapshot))
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(follower._capture):
+        migration = pool.submit(db.connect(autocommit=True).execute, "ALTER TABLE items ADD n int")
+        db.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
+        with pytest.raises(Gap, match="gave way"):
+            follower.step()
+        migration.result(60)
+
+
+@pytest.mark.parametrize("rows", [0, 1000] if sys.platform == "linux" else [0])
+def test_the_server_ends_the_snapshot_of_a_frozen_maintainer(db, monkeypatch, rows):
+    monkeypatch.setattr(postgres_capture, "_READER_PATIENCE", "2s")
+    db.sql(f"INSERT INTO items SELECT n, repeat('x', 40000) FROM generate_series(1, {rows}) n")
+    db.follower().until(lambda event: isinstance(event, Change if rows else Snapshot))
+    db.sql("SET lock_timeout = '30s'; ALTER TABLE items ADD n int")
 
 
 def test_a_snapshot_waits_for_an_open_transaction_however_long(db, monkeypatch):

@@ -18,6 +18,8 @@ from waypost._views.sources.protocol import Change, Commit, Event, Gap, Reached,
 _STATUS_SECONDS = 1.0
 _IDLE_COMMIT_SECONDS = 1.0
 """If the store is on the same server, saving a position moves the log on. So not every move can have a Commit."""
+_BLOCKING_CHECK_SECONDS = 1.0
+_READER_PATIENCE = "10min"
 _EVICTION_TRIES = 500
 _POSITION = re.compile(r"([0-9A-F]{1,16})-([0-9a-f]{8})")
 _LSN = struct.Struct("!Q").unpack_from
@@ -41,6 +43,7 @@ _SLOT = """
 SELECT confirmed_flush_lsn::text, wal_status = 'lost' FROM pg_replication_slots
 WHERE slot_name = {name} AND database = current_database()
 """
+_BLOCKED = "SELECT pid FROM pg_locks WHERE NOT granted AND {pid} = ANY (pg_blocking_pids(pid))"
 _FILES = """
 SELECT bool_and(relfilenode = pg_relation_filenode(oid)), sum(CASE WHEN reltuples > 0 THEN reltuples
     ELSE greatest(pg_stat_get_live_tuples(oid), pg_relation_size(oid) / 200) END)::bigint
@@ -206,20 +209,33 @@ class Capture:
                     f"CREATE_REPLICATION_SLOT {quoted(self._name)} LOGICAL pgoutput EXPORT_SNAPSHOT"
                 )
                 reader.rows(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT '{exported}'")
-            self._verify()
-            for shape in self._shapes.values():
-                yield from reader.await_rows(f"LOCK TABLE {shape.relation} IN ACCESS SHARE MODE")
-            [(is_intact, expected_rows)] = reader.rows(_FILES.format(oids=",".join(map(str, self._leaves))))
-            if is_intact is False:  # a snapshot from before a table was rewritten sees it as empty
-                raise Gap("A table was truncated or rewritten as the snapshot began.")
-            self._verify()
-            yield Snapshot(position := self._position(_number(lsn)), expected_rows)
-            for name, shape in self._shapes.items():
-                for row in shape.read(reader, self._tables[name]):
-                    yield None if row is None else Change(name, row)
-            self._verify()
+            # A frozen maintainer leaves the reader idle, or else stuck on a full socket.
+            for timeout in "idle_in_transaction_session_timeout", "tcp_user_timeout":
+                reader.rows(f"SET {timeout} = '{_READER_PATIENCE}'")
+            position, checked_at = self._position(_number(lsn)), time.monotonic()
+            for event in self._read(reader, position):
+                yield event
+                if (now := time.monotonic()) - checked_at >= _BLOCKING_CHECK_SECONDS:
+                    checked_at = now
+                    # All writes to a table queue behind an ALTER that waits for the reader.
+                    if blocked := self._catalog.rows(_BLOCKED.format(pid=reader.pid)):
+                        raise Gap(f"The snapshot gave way to the server's process {blocked[0][0]}, which it blocked.")
         yield Commit(position)
         return position
+
+    def _read(self, reader: Link, position: str) -> Iterator[Event | None]:
+        self._verify()
+        for shape in self._shapes.values():
+            yield from reader.await_rows(f"LOCK TABLE {shape.relation} IN ACCESS SHARE MODE")
+        [(is_intact, expected_rows)] = reader.rows(_FILES.format(oids=",".join(map(str, self._leaves))))
+        if is_intact is False:  # a snapshot from before a table was rewritten sees it as empty
+            raise Gap("A table was truncated or rewritten as the snapshot began.")
+        self._verify()
+        yield Snapshot(position, expected_rows)
+        for name, shape in self._shapes.items():
+            for row in shape.read(reader, self._tables[name]):
+                yield None if row is None else Change(name, row)
+        self._verify()
 
     def _start(self, link: Link, position: str) -> Generator[None, None, int]:
         end_lsn = self._identify(link)
