@@ -86,6 +86,7 @@ PLAIN = "CREATE TABLE t (k INTEGER PRIMARY KEY, a, b);"
 SCHEMAS = [
     PLAIN,
     "CREATE TABLE t (k TEXT PRIMARY KEY NOT NULL COLLATE NOCASE, a UNIQUE, b)",
+    "CREATE TABLE t (k TEXT PRIMARY KEY NOT NULL DEFAULT 'A' COLLATE NOCASE, a, b)",
     "CREATE TABLE t (k NOT NULL, a, b, PRIMARY KEY (k COLLATE RTRIM DESC))",
     "CREATE TABLE t (k, a TEXT COLLATE NOCASE, b INT UNIQUE ON CONFLICT REPLACE, PRIMARY KEY (a, k)) WITHOUT ROWID",
     "CREATE TABLE t (k INTEGER PRIMARY KEY, a NOT NULL DEFAULT a UNIQUE, b)",
@@ -160,6 +161,23 @@ def test_odd_names_stay_text(table, shop, follow):
         shop.execute(f"REPLACE INTO {name} VALUES ({values})")
         agrees(follower)
     assert follower.rows[table] == {("3", 3): {"k0": "3", "?": "3", 'it\'s "so"': 2, "rowid": 3}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "key", "write"),
+    [
+        (
+            "(k INTEGER PRIMARY KEY, ref€); CREATE UNIQUE INDEX i ON t (ref€)",
+            "1",
+            "UPDATE OR REPLACE t SET ref€ = 1 WHERE k = 2",
+        ),
+        ("(k TEXT COLLATE NOCASE NOT NULL DEFAULT 'A' PRIMARY KEY, x)", "'a'", "REPLACE INTO t VALUES (NULL, 3)"),
+    ],
+)
+def test_a_replaced_row_is_seen_to_go(schema, key, write, shop, follow):
+    follower = follow(f"CREATE TABLE t {schema}; INSERT INTO t VALUES ({key}, 1), (2, 2)", "t")
+    shop.execute(write)
+    agrees(follower)
 
 
 def test_columns_that_are_left_out_are_not_given(shop, follow):

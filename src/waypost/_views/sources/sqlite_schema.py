@@ -13,7 +13,9 @@ MARK = "/* waypost capture "
 """In the SQL of all that any capture creates."""
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
 
-_TOKEN = re.compile(r"""--[^\n]*|/\*.*?(?:\*/|\Z)|(?:'[^']*')+|(?:"[^"]*")+|(?:`[^`]*`)+|\[[^]]*]|[\w$]+|.""", re.S)
+_TOKEN = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|(?:'[^']*')+|(?:"[^"]*")+|(?:`[^`]*`)+|\[[^]]*]|[\w$\x80-\U0010ffff]+|.""", re.S
+)
 _NUMBER = re.compile(r"\b(TINY|SMALL|MEDIUM|BIG)?INT(EGER|\d*)\b|REAL|FLOA|DOUB", re.I)
 _TEXT = re.compile(r"CHAR|CLOB|TEXT", re.I)
 
@@ -73,6 +75,8 @@ def shape_of(connection: sqlite3.Connection, wanted: str) -> Shape:
             primary, key = unique, unique.columns
             nullable_key = tuple(column for column in key if column not in required)
             foreseeable += [unique, *_rowid(connection, index, kinds)]
+            if not unsettled.isdisjoint(key):
+                shadowed.append(unique)
         else:
             (foreseeable if origin == "u" and unsettled.isdisjoint(unique.columns) else shadowed).append(unique)
 
