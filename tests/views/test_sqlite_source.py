@@ -220,6 +220,33 @@ def test_a_migration_succeeds_and_is_a_gap(migration, shop, follow):
     agrees(follower)
 
 
+@pytest.mark.parametrize(
+    ("migration", "write"),
+    [
+        ("DROP INDEX i", "INSERT INTO t VALUES (1, 'not JSON')"),
+        ("PRAGMA legacy_alter_table = ON; ALTER TABLE t RENAME TO u", "INSERT INTO u VALUES (1, 1)"),
+        ("DROP TABLE {name}_log", "INSERT INTO t VALUES (1, 1)"),
+    ],
+)
+def test_triggers_that_a_migration_has_broken_are_removed(migration, write, shop, follow):
+    follower = follow("CREATE TABLE t (k TEXT PRIMARY KEY, x); CREATE UNIQUE INDEX i ON t (json(x))", "t")
+    shop.executescript(migration.format(name=follower.name))
+    with pytest.raises(Gap):
+        follower.catch_up()
+    shop.execute(write)
+
+
+def test_a_deposed_maintainer_leaves_its_successors_triggers(shop, follow):
+    first = follow(ITEMS)
+    shop.execute("ALTER TABLE items ADD more")
+    with contextlib.closing(Follower(source_at(URL), ["items"], first.name)) as second:
+        second.catch_up()
+        with pytest.raises(Gap):
+            first.catch_up()
+        shop.execute("INSERT INTO items (id) VALUES (1)")
+        agrees(second)
+
+
 def test_other_tables_and_other_captures_cause_no_event(shop, follow):
     follower = follow(ITEMS)
     follower.events.clear()

@@ -33,6 +33,10 @@ _FILL_ROWS = 20_000
 _WRITERS_TURN_SECONDS = 0.11  # SQLite's busy handler sleeps for up to 0.1
 
 
+class _Altered(Gap):
+    """The schema has changed, so the triggers may now fail the application's writes."""
+
+
 class SQLiteSource(Source):
     def __init__(self, url: str) -> None:
         if not url.startswith("sqlite:///"):
@@ -64,17 +68,22 @@ class SQLiteSource(Source):
         with self._connected(_LOCK_WAIT_SECONDS) as connection:
             identity = self._identity()
             reader = self._reader = _Reader(connection, name, tables, position)
-            if position is None:
-                yield from reader.snapshot()
-            tokens: list[str] = []
-            while True:
-                if self._identity() != identity:
-                    raise Gap(f"The file {self._path} has been replaced.")
-                yield from reader.changes(surely=bool(tokens))
-                yield from map(Reached, tokens)
-                reader.trim()
-                if not (tokens := self._next_barriers()):
-                    yield None
+            try:
+                if position is None:
+                    yield from reader.snapshot()
+                tokens: list[str] = []
+                while True:
+                    if self._identity() != identity:
+                        raise Gap(f"The file {self._path} has been replaced.")
+                    yield from reader.changes(surely=bool(tokens))
+                    yield from map(Reached, tokens)
+                    reader.trim()
+                    if not (tokens := self._next_barriers()):
+                        yield None
+            except _Altered:
+                with contextlib.suppress(sqlite3.Error):
+                    yield from _patiently(reader.withdraw)
+                raise
 
     def barrier(self, token: str) -> None:
         self._barriers.put(token)
@@ -181,13 +190,25 @@ class _Reader:
                 raise
         self._trim_at = time.monotonic() + pause
 
+    def withdraw(self) -> None:
+        """A log that lacks our position may be a successor's, and is left alone."""
+        with _transaction(self._connection, "IMMEDIATE"):
+            has_log = any(quoted(name) == self._log for _, name, _ in _created(self._connection, self._name))
+            if not has_log or (self._position and self._has_position()):
+                _remove(self._connection, self._name)
+
+    def _has_position(self) -> bool:
+        return bool(self._value(f"SELECT 1 FROM {self._log} WHERE id = ? AND stamp = ?", *_entry(self._position)))
+
     def _install(self) -> None:
         with _transaction(self._connection, "IMMEDIATE"):
             shapes = self._inspect()
             _remove(self._connection, self._name)
             for definition in definitions(self._name, shapes):
                 self._connection.execute(definition)
-            self._connection.execute(f"INSERT INTO {self._log} (id, stamp) VALUES (1, ?)", [secrets.randbits(31)])
+            stamp = secrets.randbits(31)
+            self._connection.execute(f"INSERT INTO {self._log} (id, stamp) VALUES (1, ?)", [stamp])
+        self._position = f"1.{stamp}"
 
     def _fill_shadows(self, watch: Watch) -> Iterator[None]:
         if not watch.shape.shadowed:
@@ -229,7 +250,7 @@ class _Reader:
 
     def _read_changes(self, spool: Spool) -> None:
         execute, entry = self._connection.execute, _entry(self._position)
-        if not self._value(f"SELECT 1 FROM {self._log} WHERE id = ? AND stamp = ?", *entry):
+        if not self._has_position():
             raise Gap(f"The log no longer has the position {self._position}. The file or the store has been restored.")
         after = entry[:1]
         for (number,) in execute(f"SELECT DISTINCT tab FROM {self._log} WHERE id > ?", after).fetchall():
@@ -244,7 +265,7 @@ class _Reader:
         if (version := self._value("PRAGMA schema_version")) != self._schema_version:
             expected = definitions(self._name, self._inspect())
             if {sql for _, _, sql in _created(self._connection, self._name)} != set(expected):
-                raise Gap("The capture's log or triggers have been dropped or changed, as by a migration.")
+                raise _Altered("The capture's log or triggers have been dropped or changed, as by a migration.")
             self._schema_version = version
 
     def _inspect(self) -> list[Shape]:
@@ -253,9 +274,9 @@ class _Reader:
             try:
                 shape = shape_of(self._connection, table)
             except SourceError as error:
-                raise Gap(str(error)) from None
+                raise _Altered(str(error)) from None
             if shape.table.signature != described.signature:
-                raise Gap(f"The table {table} has been altered or rebuilt.")
+                raise _Altered(f"The table {table} has been altered or rebuilt.")
             self._watches.append((table, Watch(self._name, number, shape)))
         return [watch.shape for _, watch in self._watches]
 
