@@ -233,6 +233,7 @@ def test_triggers_that_a_migration_has_broken_are_removed(migration, write, shop
     shop.executescript(migration.format(name=follower.name))
     with pytest.raises(Gap):
         follower.catch_up()
+    shop.execute("SELECT * FROM sqlite_master").fetchall()  # a write that cannot compile does not reload the schema
     shop.execute(write)
 
 
