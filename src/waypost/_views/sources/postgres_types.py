@@ -26,7 +26,7 @@ def _or_text(parse: Parse) -> Parse:
     def lenient(text: str) -> Any:
         try:
             return parse(text)
-        except (ValueError, OverflowError, RecursionError, msgspec.DecodeError):
+        except (ValueError, ArithmeticError, RecursionError, msgspec.DecodeError):
             return text
 
     return lenient
@@ -48,6 +48,13 @@ def _interval(text: str) -> timedelta | str:
     return timedelta(int(years) * 365 + int(months) * 30 + int(days)) + (-clock if sign == "-" else clock)
 
 
+def _fraction(text: str) -> float | Decimal:
+    near, exact = float(text), Decimal(text)
+    return near if Decimal(repr(near)) == exact else exact
+
+
+_json = _or_text(msgspec.json.Decoder(float_hook=_fraction).decode)
+
 BUILT_IN: dict[str, tuple[Kind, Parse]] = {
     "bool": ("boolean", "t".__eq__),
     "int2": ("number", int),
@@ -59,8 +66,8 @@ BUILT_IN: dict[str, tuple[Kind, Parse]] = {
     "numeric": ("number", Decimal),
     "bytea": ("bytes", lambda text: bytes.fromhex(text[2:])),
     "uuid": ("text", UUID),
-    "json": ("any", _or_text(msgspec.json.decode)),
-    "jsonb": ("any", _or_text(msgspec.json.decode)),
+    "json": ("any", _json),
+    "jsonb": ("any", _json),
     "date": ("time", _or_text(date.fromisoformat)),
     "timestamp": ("time", _or_text(_datetime)),
     "timestamptz": ("time", _or_text(_datetime)),
