@@ -13,6 +13,7 @@ import pymongo
 import pytest
 
 from waypost._errors import SourceError
+from waypost._views import keys
 from waypost._views.sources import mongodb
 from waypost._views.sources.protocol import Change, Commit, Gap, Reached, Snapshot, Table
 from waypost._views.sources.urls import source_at
@@ -136,6 +137,33 @@ def test_values_are_the_same_from_snapshot_stream_and_scan(shop, follow, monkeyp
         shop.items.delete_one({"_id": object_id})
         agrees(follower)
     assert repr(list(follower.rows["items"].values())) == repr([{"_id": key} | plain for key in (1, 2, 3, 4)])
+
+
+@pytest.mark.parametrize("shaped", [lambda part: part, lambda part: {"of": [part]}])
+def test_a_string_id_is_kept_apart_from_the_object_id_of_its_digits(shop, follow, shaped):
+    digits = "a" * 24
+    shop.items.insert_one({"_id": shaped(digits)})
+    follower = follow()
+    with contextlib.closing(follower.source.capture(follower.name, follower.tables, None)) as capture:
+        changes = (event for event in capture if isinstance(event, Change))
+        string = {"_id": shaped({"$string": digits})}
+        assert next(changes) == Change("items", string)
+        shop.items.insert_one({"_id": shaped(bson.ObjectId(digits))})
+        shop.items.delete_one({"_id": shaped(digits)})
+        assert [next(changes), next(changes)] == [
+            Change("items", {"_id": shaped(digits)}),
+            Change("items", None, string),
+        ]
+    assert keys.of_value(string["_id"]) != keys.of_value(shaped(digits))
+
+
+def test_a_document_that_looks_like_a_reference_is_a_row(shop, follow):
+    documents = [{"_id": key, "$ref": "other", "$id": 7} for key in (1, 2)]
+    shop.items.insert_one(documents[0])
+    agrees(follower := follow())
+    shop.items.insert_one(documents[1])
+    agrees(follower)
+    assert list(follower.rows["items"].values()) == documents
 
 
 def test_each_update_gives_the_document_as_it_was_then(shop, follow):

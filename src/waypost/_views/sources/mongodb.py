@@ -206,7 +206,7 @@ class _Capture:
             if operation == "delete":
                 return Change(table, None, row_of(event["documentKey"]))
             if operation in ("insert", "update", "replace"):
-                return Change(table, _wanted(event["fullDocument"], self._tables[table]))
+                return Change(table, row_of(event["fullDocument"], self._tables[table].columns))
         elif table == self._markers and "to" not in event:
             return None
         subject = table if table in self._tables else event.get("to", {}).get("coll", self._database.name)
@@ -287,10 +287,4 @@ def _next(stream: CommandCursor[Row]) -> Row | None:
 def _rows(database: Database[Row], table: str, described: Table, session: ClientSession | None = None) -> Iterator[Row]:
     with database[table].find(batch_size=_BATCH_DOCUMENTS, session=session) as documents:
         for document in documents:
-            yield _wanted(document, described)
-
-
-def _wanted(document: Row, described: Table) -> Row:
-    if described.columns is not None:
-        document = {field: value for field, value in document.items() if field in described.columns}
-    return row_of(document)
+            yield row_of(document, described.columns)

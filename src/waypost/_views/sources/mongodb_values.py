@@ -1,8 +1,9 @@
 """Turns BSON into the plain values of a row."""
 
 import datetime
+import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from bson import Binary, DBRef, Decimal128, Int64, ObjectId, json_util
@@ -20,9 +21,31 @@ CODEC: CodecOptions[Row] = CodecOptions(
 """No document that the server holds may fail to decode, or it would stop the capture for good."""
 
 _PLAIN = frozenset({str, int, float, bool, type(None), bytes, datetime.datetime})
+_OBJECT_ID = re.compile("[0-9a-f]{24}")
 
 
-def row_of(document: Row) -> Row:
+def row_of(document: Row | DBRef, fields: Collection[str] | None = None) -> Row:
+    if isinstance(document, DBRef):  # The driver takes any document with $ref and $id for one.
+        document = dict(document.as_doc())
+    if fields is not None:
+        document = {field: value for field, value in document.items() if field in fields}
+    if "_id" in document:
+        document["_id"] = _distinct(document["_id"])
+    return _converted(document)
+
+
+def _distinct(key: Any) -> Any:
+    """Keeps a string apart from the ObjectId of the same digits. The server allows no $string in an _id."""
+    if isinstance(key, DBRef):
+        key = dict(key.as_doc())
+    if isinstance(key, dict):
+        return {field: _distinct(part) for field, part in key.items()}
+    if isinstance(key, list):
+        return [_distinct(part) for part in key]
+    return {"$string": key} if type(key) is str and _OBJECT_ID.fullmatch(key) else key
+
+
+def _converted(document: Row) -> Row:
     """Converts it in place."""
     for field, value in document.items():
         if type(value) not in _PLAIN:
@@ -41,15 +64,15 @@ def _binary(value: Binary) -> uuid.UUID | bytes:
 
 
 def _extended_json(value: Any) -> Row:
-    return row_of(dict(json_util.default(value, json_util.RELAXED_JSON_OPTIONS)))
+    return _converted(dict(json_util.default(value, json_util.RELAXED_JSON_OPTIONS)))
 
 
 _CONVERTERS: dict[type, Callable[[Any], Any]] = {
-    dict: row_of,
+    dict: _converted,
     list: lambda items: [item if type(item) in _PLAIN else _plain(item) for item in items],
     ObjectId: str,
     Int64: int,
     Decimal128: Decimal128.to_decimal,
     Binary: _binary,
-    DBRef: lambda reference: row_of(dict(reference.as_doc())),
+    DBRef: lambda reference: _converted(dict(reference.as_doc())),
 }
