@@ -74,6 +74,12 @@ def db(request):
         yield database
 
 
+@pytest.fixture(autouse=True)
+def _no_rechecks(monkeypatch):
+    """Or one could find an altered table before the log does, and give another reason."""
+    monkeypatch.setattr(mysql_capture, "_RECHECK_SECONDS", 1000)
+
+
 @pytest.fixture
 def own_db():
     """On a server that the test may stop."""
@@ -563,6 +569,37 @@ def test_a_partial_json_update_is_a_gap(db):
     follower = db.follow()
     db.sql("SET binlog_row_value_options = PARTIAL_JSON; UPDATE items SET text = JSON_SET(text, '$[0]', 2)")
     assert_gap(follower, "PARTIAL_JSON")
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("declared", "change", "value"),
+    [
+        ("INT", "MODIFY v INT UNSIGNED", "3000000000"),
+        ("VARCHAR(9) CHARSET latin1", "CONVERT TO CHARACTER SET utf8mb4", "'é'"),
+        ("ENUM('é') CHARSET latin1", "MODIFY v ENUM('é') CHARSET utf8mb4", "'é'"),
+    ],
+)
+def test_an_unlogged_change_of_sign_or_character_set_is_a_gap(db, declared, change, value):
+    db.sql(f"ALTER TABLE items ADD y YEAR, ADD p POINT, ADD b BIT, ADD v {declared}")
+    follower = db.follow()
+    db.sql(f"SET sql_log_bin = 0; ALTER TABLE items {change}")
+    db.sql(f"INSERT INTO items (id, v) VALUES (1, {value})")
+    assert_gap(follower, "character set of the column v ")
+
+
+@on_both
+def test_an_unlogged_foreign_key_is_a_gap_and_a_locked_table_is_not(db, monkeypatch):
+    monkeypatch.setattr(mysql_capture, "_RECHECK_SECONDS", 0.01)
+    db.sql("CREATE TABLE p (id INT PRIMARY KEY)")
+    follower = db.follow()
+    with db.server.connect(db.name) as session:
+        session.query("LOCK TABLES items WRITE")
+        mysql_capture.Capture(db.source()._url, follower.tables, mysql_capture.Barriers())._recheck()
+        follower.catch_up()
+    db.sql("SET sql_log_bin = 0; ALTER TABLE items ADD FOREIGN KEY (id) REFERENCES p (id) ON DELETE CASCADE")
+    with pytest.raises(Gap, match="altered"):
+        follower.until(lambda _: False)
 
 
 def test_a_table_that_changes_after_it_was_described_is_a_gap(db):

@@ -11,12 +11,14 @@ from waypost._errors import SourceError
 from waypost._views.sources.mysql_binlog import FIRST_OFFSET, Binlog, Position
 from waypost._views.sources.mysql_cascades import Cascades
 from waypost._views.sources.mysql_catalog import Catalog, estimate_rows, read_rows
-from waypost._views.sources.mysql_connection import Connection, Place
+from waypost._views.sources.mysql_connection import Connection, Failure, Place
 from waypost._views.sources.mysql_transactions import Transactions
 from waypost._views.sources.protocol import Change, Commit, Event, Gap, Reached, Snapshot, Table
 
 _TICK_SECONDS = 0.1
+_RECHECK_SECONDS = 3
 _SNAPSHOT_ATTEMPTS = 20
+_LOCK_WAIT_TIMEOUT = 1205
 
 
 class Barriers:
@@ -91,6 +93,7 @@ class Capture:
     def __init__(self, url: str, tables: Mapping[str, Table], barriers: Barriers) -> None:
         self._url, self._tables, self._barriers = url, tables, barriers
         self._index_from: Place = 0, 0
+        self._trouble: Exception | None = None
 
     def events(self, position: str | None) -> Iterator[Event | None]:
         with self._barriers.listening() as wake, contextlib.ExitStack() as stack:
@@ -119,6 +122,8 @@ class Capture:
             if position is None:
                 yield from self._replay(binlog, transactions)
                 yield Commit(str(binlog.position))
+            stack.callback((ended := threading.Event()).set)
+            threading.Thread(target=self._keep_checking, args=[ended], name="waypost-catalog", daemon=True).start()
             yield from self._follow(binlog, transactions)
 
     def _checked_catalog(self, connection: Connection) -> Catalog:
@@ -128,6 +133,25 @@ class Capture:
             if catalog.table(name).signature != table.signature:
                 raise Gap(f"The table {name}, or one that cascades into it, has been altered.")
         return catalog
+
+    def _keep_checking(self, ended: threading.Event) -> None:
+        """DDL can be kept out of the log. This has its own thread, so that no barrier waits for a table's lock."""
+        try:
+            while not ended.wait(_RECHECK_SECONDS):
+                self._recheck()
+        except Exception as error:
+            self._trouble = error
+
+    def _recheck(self) -> None:
+        with Connection(self._url) as connection:
+            connection.ask("SET lock_wait_timeout = 1")
+            try:
+                self._checked_catalog(connection)
+            except Failure as failure:
+                if failure.code != _LOCK_WAIT_TIMEOUT:
+                    raise
+            except SourceError as error:
+                raise Gap(str(error)) from None
 
     def _begin_snapshot(self, connection: Connection) -> Position:
         """On MySQL a short stretch of log may or may not be in the snapshot, and is replayed over it.
@@ -179,6 +203,8 @@ class Capture:
     def _follow(self, binlog: Binlog, transactions: Transactions) -> Iterator[Event | None]:
         committed, tick_at = binlog.place, time.monotonic() + _TICK_SECONDS
         while True:
+            if self._trouble:
+                raise self._trouble
             if transactions.is_between:
                 if binlog.place != committed:
                     committed = binlog.place

@@ -78,6 +78,7 @@ class Catalog:
     def __init__(self, connection: Connection, tables: Collection[str]) -> None:
         self.watched = {table: (connection.folded(connection.database), connection.folded(table)) for table in tables}
         self.shapes: dict[Name, Shape] = {}
+        self.is_mariadb, self.charsets = connection.is_mariadb, _charsets(connection)
         for name in self.watched.values():
             self._add(connection, name, must_have_key=True)
         if len(set(self.watched.values())) < len(self.watched):
@@ -99,6 +100,18 @@ class Catalog:
         plain = [(s.name, [*map(tuple, s.columns.values())], s.key, [*map(tuple, s.links)]) for s in lineage]
         kinds = {name: column.kind for name, column in lineage[0].columns.items()}
         return Table(lineage[0].key, kinds, hashlib.sha256(ascii(plain).encode()).hexdigest()[:16])
+
+
+def _charsets(connection: Connection) -> dict[int, str]:
+    """By the number of a collation, as the log names them."""
+    query = "SELECT id, character_set_name FROM information_schema."
+    try:  # From MariaDB 10.10 on, only this has them all.
+        rows = connection.ask(f"{query}collation_character_set_applicability")
+    except Failure as failure:
+        if failure.code != 1054:
+            raise
+        rows = connection.ask(f"{query}collations")
+    return {int(number): charset for number, charset in rows}
 
 
 def _names(text: str) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """The rows in the log's row events, read by the layout in the table map that comes before them."""
 
+import itertools
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from waypost._views.sources import mysql_values as values
-from waypost._views.sources.mysql_catalog import Name, Shape
+from waypost._views.sources.mysql_catalog import Catalog, Name, Shape
 from waypost._views.sources.mysql_connection import quoted
 from waypost._views.sources.mysql_json import from_binary
 from waypost._views.sources.mysql_values import Column, Read
@@ -26,7 +27,9 @@ _MOMENTS = {
     _DATETIME: (5, values.datetime_from_log),
     _TIME: (3, values.time_from_log),
 }
-_NAMES, _SET_LABELS, _ENUM_LABELS = 4, 5, 6
+_SIGNS, _NAMES, _SET_LABELS, _ENUM_LABELS = 1, 4, 5, 6
+_TEXT_COLLATIONS, _LABEL_COLLATIONS = (2, 3), (10, 11)
+"""Each comes in one of two forms: a default with its exceptions, or a list."""
 _HIDDEN = Column("", "", "", "", True)
 """MariaDB logs the hash behind a long unique index as one more column."""
 
@@ -58,7 +61,7 @@ def mapped_table(body: bytes) -> Name:
 class Layout:
     """Reads the `wanted` columns of one table."""
 
-    def __init__(self, table_map: bytes, shape: Shape, wanted: Collection[str]) -> None:
+    def __init__(self, table_map: bytes, shape: Shape, wanted: Collection[str], catalog: Catalog) -> None:
         self.name = shape.name
         cursor = _Cursor(table_map, 8)
         for _ in shape.name:
@@ -67,7 +70,7 @@ class Layout:
         self._bitmap_size = (len(types) + 7) // 8
         self._every_column = (1 << len(types)) - 1
         cursor.take(self._bitmap_size)
-        extras = dict.fromkeys((_NAMES, _SET_LABELS, _ENUM_LABELS), _Cursor(b""))
+        extras = dict.fromkeys((_SIGNS, _NAMES, _SET_LABELS, _ENUM_LABELS), _Cursor(b""))
         while cursor:
             tag = cursor.take(1)[0]
             extras[tag] = _Cursor(cursor.string())
@@ -77,9 +80,19 @@ class Layout:
         if [name for name in names if name in shape.columns or not name.startswith("DB_ROW_HASH_")] != [*shape.columns]:
             raise Gap(f"The columns of {quoted(*shape.name)} have changed.")
         self._columns: list[tuple[str | None, Read]] = []
+        signs = (bool(byte << bit & 128) for byte in extras[_SIGNS].data for bit in range(8))
+        texts, labels = _collations(extras, *_TEXT_COLLATIONS), _collations(extras, *_LABEL_COLLATIONS)
         for name, code in zip(names, types, strict=True):
-            read = _reader(shape.columns.get(name, _HIDDEN), code, details.take(_DETAIL_SIZES.get(code, 0)), extras)
-            self._columns.append((name if name in wanted else None, read))
+            column, detail = shape.columns.get(name, _HIDDEN), details.take(_DETAIL_SIZES.get(code, 0))
+            fits = True
+            if code in (*_INTEGER_SIZES, _DECIMAL, _FLOAT, _DOUBLE, _YEAR):
+                fits = next(signs, None) == ("unsigned" in column.declared) or code == _YEAR
+            elif code in (_STRING, _VARCHAR, _BLOB, _VECTOR) or (code == _GEOMETRY and catalog.is_mariadb):
+                collation = next(labels if code == _STRING and detail[0] in (_ENUM, _SET) else texts, 0)
+                fits = values.CODECS.get(catalog.charsets.get(collation, "")) == values.CODECS[column.charset]
+            if not fits and column is not _HIDDEN:
+                raise Gap(f"The sign or character set of the column {name} of {quoted(*shape.name)} has changed.")
+            self._columns.append((name if name in wanted else None, _reader(column, code, detail, extras)))
 
     def changes(self, event: int, body: bytes) -> Iterator[tuple[Row | None, Row | None]]:
         """Each row as it was and as it is."""
@@ -111,6 +124,16 @@ class Layout:
             nulls >>= 1
         row.pop(None, None)
         return row, at
+
+
+def _collations(extras: Mapping[int, _Cursor], with_default: int, listed: int) -> Iterator[int]:
+    cursor, numbers = extras.get(with_default) or extras.get(listed), []
+    while cursor:
+        numbers.append(cursor.number())
+    if with_default not in extras:
+        return iter(numbers)
+    exceptions = dict(zip(numbers[1::2], numbers[2::2], strict=True))
+    return (exceptions.get(index, numbers[0]) for index in itertools.count())
 
 
 def _reader(column: Column, code: int, detail: bytes, extras: dict[int, _Cursor]) -> Read:

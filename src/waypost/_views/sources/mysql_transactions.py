@@ -41,7 +41,7 @@ class Transactions:
     def __init__(
         self, catalog: Catalog, wanted: Mapping[str, Sequence[str]], cascades: Cascades, fold: Callable[[str], str]
     ) -> None:
-        self._shapes, self._cascades, self._fold = catalog.shapes, cascades, fold
+        self._catalog, self._shapes, self._cascades, self._fold = catalog, catalog.shapes, cascades, fold
         self._watched = {catalog.watched[table]: (table, columns) for table, columns in wanted.items()}
         self._maps: dict[bytes, tuple[bytes, Layout | None]] = {}
         self._branch: _Branch | None = None
@@ -94,7 +94,7 @@ class Transactions:
         layout = None
         if shape := self._shapes.get(name := (database, table)):
             wanted = self._watched[name][1] if name in self._watched else ()
-            layout = Layout(body, shape, {*wanted, *self._cascades.columns[name]})
+            layout = Layout(body, shape, {*wanted, *self._cascades.columns[name]}, self._catalog)
         self._maps[body[:6]] = body, layout
 
     def _statement(self, event: Event) -> Iterator[Change | Truncate]:
