@@ -267,7 +267,8 @@ def test_generated_invisible_and_hidden_columns(db):
     db.sql("INSERT INTO t (id, text, j) VALUES (1, 'a', '[1]'), (2, 'b', '[2]'), (3, 'c', '[]')")
     db.sql("UPDATE t SET text = 'z' WHERE id = 1; DELETE FROM t WHERE id = 2")
     assert_equals_source(follower)
-    assert follower.rows["t"][1,] == {"id": 1, "text": "z", "j": [1], "v": 2, "s": 3, "i": 7}
+    assert follower.rows["t"][1,] == {"id": 1, "text": "z", "j": [1], "s": 3, "i": 7}
+    assert "v" not in follower.tables["t"].columns
 
 
 def test_a_large_value_is_kept_when_another_column_changes(db):

@@ -49,7 +49,8 @@ class Shape(NamedTuple):
     links: tuple[Link, ...]
 
     def wanted(self, table: Table) -> list[str]:
-        return [name for name in self.columns if table.columns is None or name in table.columns or name in self.key]
+        stored = [name for name, column in self.columns.items() if not column.is_virtual]
+        return [name for name in stored if table.columns is None or name in table.columns or name in self.key]
 
 
 def check_server(connection: Connection) -> None:
@@ -98,7 +99,7 @@ class Catalog:
         for shape in lineage:
             lineage += [parent for link in shape.links if (parent := self.shapes[link.parent]) not in lineage]
         plain = [(s.name, [*map(tuple, s.columns.values())], s.key, [*map(tuple, s.links)]) for s in lineage]
-        kinds = {name: column.kind for name, column in lineage[0].columns.items()}
+        kinds = {name: column.kind for name, column in lineage[0].columns.items() if not column.is_virtual}
         return Table(lineage[0].key, kinds, hashlib.sha256(ascii(plain).encode()).hexdigest()[:16])
 
 
@@ -153,7 +154,8 @@ def _column(table: str, definition: str, shown: list[str]) -> Column:
     base = re.split(r"[( ]", declared)[0]
     if base == "longtext" and collation.startswith("utf8") and f" CHECK (json_valid({quoted(name)}))" in definition:
         base = "json"  # As MariaDB spells it.
-    column = Column(name, base, declared, collation, bool(re.search("(VIRTUAL|STORED) GENERATED", extra)))
+    is_virtual = "VIRTUAL GENERATED" in extra
+    column = Column(name, base, declared, collation, is_virtual or "STORED GENERATED" in extra, is_virtual)
     if column.charset not in CODECS:
         problem, fix = f"is in {column.charset}", "CONVERT TO CHARACTER SET utf8mb4"
     elif declared.endswith("COMPRESSED*/"):

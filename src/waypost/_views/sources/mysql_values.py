@@ -47,6 +47,8 @@ class Column(NamedTuple):
     """The type with its length and its sign."""
     collation: str
     is_generated: bool
+    is_virtual: bool = False
+    """Each session computes it by its own settings, so the log and a SELECT may disagree."""
 
     @property
     def charset(self) -> str:
