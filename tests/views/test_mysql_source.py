@@ -17,6 +17,7 @@ import pytest
 from waypost._errors import SourceError
 from waypost._views.sources import mysql_capture
 from waypost._views.sources.mysql import MySQLSource
+from waypost._views.sources.mysql_statements import truncated_table
 from waypost._views.sources.protocol import Change, Commit, Gap, Reached, Snapshot, Truncate
 from waypost.testing._source_contract import Follower, SourceContract
 
@@ -562,6 +563,28 @@ def test_what_the_log_does_not_tell_is_a_gap(db, statements, why):
     follower = db.follow()
     db.sql(statements.format(db.name))
     assert_gap(follower, why)
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_gap"),
+    [
+        ("ANALYZE DELETE FROM t", True),
+        ("ANALYZE FORMAT=JSON UPDATE t SET v = 1", True),
+        ("analyze local tables t", False),
+        ("ANALYZE NO_WRITE_TO_BINLOG TABLE t", False),
+        ("CREATE TABLE x AS/*!50000select f()*/", True),
+        ("CREATE TABLE x AS/*M!100000values*/(f())", True),
+        ("CREATE TABLE x COMMENT 'a'select f()", True),
+        ("CREATE TABLE x /* it's */ SELECT f(), 'a'", True),
+        ("CREATE TABLE x (`it's` INT) SELECT f(), 'a'", True),
+        (r"CREATE TABLE x COMMENT 'it\'s' SELECT f(), 'a'", True),
+        (r"CREATE TABLE x COMMENT 'a\' SELECT f(), 'a'", True),
+        ("CREATE TABLE x (`select` INT COMMENT 'it''s rows we select') -- or select", False),
+    ],
+)
+def test_only_a_statement_that_can_write_rows_is_a_gap(statement, is_gap):
+    with pytest.raises(Gap, match="as a statement") if is_gap else contextlib.nullcontext():
+        assert truncated_table(statement, "shop", [("shop", "t")], False) is None
 
 
 @on_mysql

@@ -11,8 +11,10 @@ _FLAGS = re.IGNORECASE | re.DOTALL | re.VERBOSE
 _SPACE = r"(?: \s | /\*M?!\d* | \*/ | /\*(?!M?!).*?\*/ | (?:--\s|\#)[^\n]* )"
 """A comment that starts with ! is run, so only its marks count as space."""
 _WORD = re.compile(rf"{_SPACE}*+ ( `(?:[^`]|``)*+` | [\w$]+ | . )", _FLAGS)
+_INERT = re.compile(rf"""{_SPACE} | '[^']*' | "[^"]*" | `[^`]*`""", _FLAGS)
 _HARMLESS = re.compile(
-    r"""(GRANT | REVOKE | FLUSH | ANALYZE | OPTIMIZE | SET\ PASSWORD | SET\ DEFAULT\ ROLE
+    r"""(GRANT | REVOKE | FLUSH | OPTIMIZE | SET\ PASSWORD | SET\ DEFAULT\ ROLE
+    | ANALYZE\ (NO_WRITE_TO_BINLOG\ |LOCAL\ )?TABLES?
     | ALTER\ (DATABASE|SCHEMA) | CREATE\ (DATABASE|SCHEMA|INDEX|UNIQUE\ INDEX)
     | (CREATE|CREATE\ OR\ REPLACE|ALTER|DROP|RENAME)
       \ (ALGORITHM|DEFINER|EVENT|FUNCTION|PROCEDURE|ROLE|TRIGGER|USER|VIEW))\ """,
@@ -58,7 +60,9 @@ def _first_words(text: str) -> list[str]:
 
 
 def _has_query(text: str) -> bool:
-    return bool(re.search(r"(?<![\w`'])(SELECT\b|VALUES\s*(ROW\b|\())", text, re.IGNORECASE))
+    if "\\" in text or "\ufffd" in text:  # Where a string ends then depends on the session's mode or character set.
+        return bool(re.search(r"(?<![a-z_])(SELECT|VALUES)\b", text, re.IGNORECASE))
+    return bool(re.search(r"(?<![a-z_])(SELECT\b|VALUES\s*(ROW\b|\())", _INERT.sub(" ", text), re.IGNORECASE))
 
 
 def _mentions(text: str, name: str) -> bool:
