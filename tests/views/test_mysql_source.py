@@ -189,6 +189,7 @@ TYPES = {
         "JSON_ARRAY(REPEAT('x', 70000), 70000, JSON_OBJECT())": ["x" * 70000, 70000, {}],
         "JSON_ARRAY(19.90, CAST(7 AS DECIMAL), DATE '2024-02-29')": [19.9, 7, "2024-02-29"],
         "'\"text\"'": "text",
+        "JSON_ARRAY(12345678901234567.890, 0.1e0 + 0.2e0)": [Decimal("12345678901234567.890"), 0.1 + 0.2],
         "'null'": None,
     },
 }
@@ -227,8 +228,8 @@ def test_each_type_has_one_value_from_scan_snapshot_and_stream(db, host_in_tokyo
     db.sql(f"CREATE TABLE t (id INT PRIMARY KEY, {', '.join(f'{names[declared]} {declared}' for declared in types)})")
     streamed = db.follow("t")
     expected = []
-    for number in range(6):
-        pairs = [[*values.items(), *[("NULL", None)] * 6][number] for values in types.values()]
+    for number in range(7):
+        pairs = [[*values.items(), *[("NULL", None)] * 7][number] for values in types.values()]
         expected.append([value for _, value in pairs])
         db.sql(
             "SET sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+05:30';"

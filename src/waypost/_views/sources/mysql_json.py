@@ -4,7 +4,7 @@ import base64
 import struct
 from typing import Any
 
-from waypost._views.sources.mysql_values import decimal_reader
+from waypost._views.sources.mysql_values import decimal_reader, json_number
 
 _LITERAL, _STRING = 4, 12
 _NUMBERS = {5: "<h", 6: "<H", 7: "<i", 8: "<I", 9: "<q", 10: "<Q", 11: "<d"}
@@ -56,7 +56,8 @@ def _counted(data: bytes, at: int) -> bytes:
 
 def _opaque(sql_type: int, data: bytes) -> Any:
     if sql_type == _DECIMAL:
-        return (float if data[1] else int)(decimal_reader(data[0], data[1])(data, 2)[0])
+        number = decimal_reader(data[0], data[1])(data, 2)[0]
+        return json_number(str(number)) if data[1] else int(number)
     if sql_type not in (_TIMESTAMP, _DATE, _TIME, _DATETIME):
         return f"base64:type{sql_type}:{base64.encodebytes(data).decode().rstrip()}"
     packed = int.from_bytes(data, "little", signed=True)

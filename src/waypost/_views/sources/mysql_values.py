@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import functools
 import json
+import math
 import struct
 from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
@@ -107,9 +108,17 @@ def from_string(column: Column) -> Convert:
 def _json(data: bytes) -> Any:
     text = data.decode(errors="replace")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=json_number)
     except ValueError:  # MariaDB's check is laxer, and a session can turn it off.
         return text
+
+
+def json_number(text: str) -> float | Decimal:
+    """A Decimal if a float would lose digits. Not beyond a float's range, where it could take any time to write out."""
+    number = float(text)
+    if number and math.isfinite(number) and (exact := Decimal(text)) != Decimal(repr(number)):
+        return exact
+    return number
 
 
 def shortest_float(number: float) -> float:
