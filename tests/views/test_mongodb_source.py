@@ -13,7 +13,6 @@ import pymongo
 import pytest
 
 from waypost._errors import SourceError
-from waypost._views import keys
 from waypost._views.sources import mongodb
 from waypost._views.sources.protocol import Change, Commit, Gap, Reached, Snapshot, Table
 from waypost._views.sources.urls import source_at
@@ -139,22 +138,18 @@ def test_values_are_the_same_from_snapshot_stream_and_scan(shop, follow, monkeyp
     assert repr(list(follower.rows["items"].values())) == repr([{"_id": key} | plain for key in (1, 2, 3, 4)])
 
 
-@pytest.mark.parametrize("shaped", [lambda part: part, lambda part: {"of": [part]}])
-def test_a_string_id_is_kept_apart_from_the_object_id_of_its_digits(shop, follow, shaped):
-    digits = "a" * 24
-    shop.items.insert_one({"_id": shaped(digits)})
-    follower = follow()
-    with contextlib.closing(follower.source.capture(follower.name, follower.tables, None)) as capture:
-        changes = (event for event in capture if isinstance(event, Change))
-        string = {"_id": shaped({"$string": digits})}
-        assert next(changes) == Change("items", string)
-        shop.items.insert_one({"_id": shaped(bson.ObjectId(digits))})
-        shop.items.delete_one({"_id": shaped(digits)})
-        assert [next(changes), next(changes)] == [
-            Change("items", {"_id": shaped(digits)}),
-            Change("items", None, string),
-        ]
-    assert keys.of_value(string["_id"]) != keys.of_value(shaped(digits))
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "twins", [("a" * 24, bson.ObjectId("a" * 24)), (str(uuid.UUID(int=1)), bson.Binary.from_uuid(uuid.UUID(int=1)))]
+)
+def test_changing_the_type_of_an_id_loses_no_document(shop, follow, twins, order):
+    old, new = twins[::order]
+    shop.items.insert_one({"_id": old})
+    (follower := follow()).catch_up()
+    shop.items.insert_one({"_id": new})
+    shop.items.delete_one({"_id": old})
+    with pytest.raises(Gap, match="two documents under the key"):
+        follower.catch_up()
 
 
 def test_a_document_that_looks_like_a_reference_is_a_row(shop, follow):

@@ -160,7 +160,7 @@ VALUES = [
     ("text", "\\N", "\\N"),
     ("text", "\b\f\n\r\t\v\\ é\N{SNOWMAN}", "\b\f\n\r\t\v\\ é\N{SNOWMAN}"),
     ("text", None, None),
-    ("char(3)", "a", "a  "),
+    ("char(3)", "a", "a"),
     ("bytea", "\\x00ff5c", b"\0\xff\\"),
     ("uuid", str(UUID(int=7)), UUID(int=7)),
     ("json", '{"b": [1.5, null], "a": "\\n"}', {"b": [1.5, None], "a": "\n"}),

@@ -90,14 +90,14 @@ def typed(text: str, kinds: Sequence[str]) -> list[Any]:
     except (ValueError, RecursionError):
         parsed = text
     parts = parsed if isinstance(parsed, list) else [parsed]
-    if "time" in kinds and len(parts) == len(kinds):
-        parts = [_moment(str(part)) if kind == "time" else part for part, kind in zip(parts, kinds, strict=True)]
+    if len(parts) == len(kinds):
+        parts = [_typed_part(part, kind) for part, kind in zip(parts, kinds, strict=True)]
     key = parts[0] if len(parts) == 1 else tuple(parts)
     return [key, text] if list(kinds) == ["any"] and key != text else [key]
 
 
-def _moment(text: str) -> Any:
-    for kind in (date, datetime):
-        with contextlib.suppress(ValueError):
-            return kind.fromisoformat(text)
-    return text
+def _typed_part(part: Any, kind: str) -> Any:
+    with contextlib.suppress(ValueError):
+        if kind in ("date", "datetime", "instant"):
+            return (date if kind == "date" else datetime).fromisoformat(str(part))
+    return part

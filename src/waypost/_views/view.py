@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from datetime import date, time
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
@@ -26,7 +26,14 @@ T = TypeVar("T")
 _Lag: TypeAlias = Duration | None
 
 _MOST_ENTITIES = 10_000
-_KINDS: dict[str, Any] = {"text": str | UUID, "number": int | float | Decimal, "bytes": bytes, "time": date | time}
+_KINDS: dict[str, Any] = {
+    "text": str | UUID,
+    "number": int | float | Decimal,
+    "bytes": bytes,
+    "date": date,
+    "datetime": datetime,
+    "instant": datetime,
+}
 
 
 class View:

@@ -26,7 +26,7 @@ from pymongo.read_concern import ReadConcern
 from waypost._errors import SourceError
 from waypost._values.secrets import mask_urls
 from waypost._views.sources.mongodb_checks import check_rights, check_server, tables_of
-from waypost._views.sources.mongodb_values import CODEC, row_of
+from waypost._views.sources.mongodb_values import CODEC, row_of, twin_of
 from waypost._views.sources.protocol import Change, Commit, Event, Gap, Reached, Row, Snapshot, Source, Table
 
 _DEFAULTS = {
@@ -128,6 +128,7 @@ class _Capture:
     def __init__(self, database: Database[Row], name: str, tables: Mapping[str, Table]) -> None:
         self._database, self._name, self._tables = database, name, tables
         self._markers = _markers_of(name)
+        self._with_text_ids = {table for table in tables if database[table].find_one({"_id": {"$gte": ""}}, ["_id"])}
 
     def start(self) -> Iterator[Event | None]:
         """Takes each document as it finds it, and lets the changes made meanwhile bring all of them to one moment.
@@ -203,7 +204,12 @@ class _Capture:
         """None for an event of the markers' collection."""
         operation, table = event["operationType"], event.get("ns", {}).get("coll")
         if table in self._tables:
+            if type(key := event.get("documentKey", {}).get("_id")) is str:
+                self._with_text_ids.add(table)
             if operation == "delete":
+                twin = twin_of(key) if table in self._with_text_ids else None
+                if twin is not None and self._database[table].find_one({"_id": twin}, ["_id"]):
+                    raise Gap(f"{table} had two documents under the key {twin}, and one has been deleted.")
                 return Change(table, None, row_of(event["documentKey"]))
             if operation in ("insert", "update", "replace"):
                 return Change(table, row_of(event["fullDocument"], self._tables[table].columns))

@@ -22,6 +22,7 @@ CODEC: CodecOptions[Row] = CodecOptions(
 
 _PLAIN = frozenset({str, int, float, bool, type(None), bytes, datetime.datetime})
 _OBJECT_ID = re.compile("[0-9a-f]{24}")
+_UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def row_of(document: Row | DBRef, fields: Collection[str] | None = None) -> Row:
@@ -29,20 +30,16 @@ def row_of(document: Row | DBRef, fields: Collection[str] | None = None) -> Row:
         document = dict(document.as_doc())
     if fields is not None:
         document = {field: value for field, value in document.items() if field in fields}
-    if "_id" in document:
-        document["_id"] = _distinct(document["_id"])
     return _converted(document)
 
 
-def _distinct(key: Any) -> Any:
-    """Keeps a string apart from the ObjectId of the same digits. The server allows no $string in an _id."""
-    if isinstance(key, DBRef):
-        key = dict(key.as_doc())
-    if isinstance(key, dict):
-        return {field: _distinct(part) for field, part in key.items()}
-    if isinstance(key, list):
-        return [_distinct(part) for part in key]
-    return {"$string": key} if type(key) is str and _OBJECT_ID.fullmatch(key) else key
+def twin_of(key: Any) -> Any:
+    """The other `_id` that makes the same key, if there can be one."""
+    if isinstance(key, ObjectId) or (isinstance(key, Binary) and key.subtype == 4):
+        return str(_plain(key))
+    if type(key) is str and _OBJECT_ID.fullmatch(key):
+        return ObjectId(key)
+    return Binary.from_uuid(uuid.UUID(key)) if type(key) is str and _UUID.fullmatch(key) else None
 
 
 def _converted(document: Row) -> Row:

@@ -39,6 +39,7 @@ _LATIN1 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _ZERO = "0000-00-00 00:00:00"
 _FLOAT = struct.Struct("<f")
+_TIME_KINDS: dict[str, Kind] = {"date": "date", "datetime": "datetime", "timestamp": "instant", "time": "duration"}
 
 
 class Column(NamedTuple):
@@ -59,8 +60,8 @@ class Column(NamedTuple):
     def kind(self) -> Kind:
         if self.type in (*INTEGERS, "decimal", "float", "double", "bit", "year"):
             return "number"
-        if self.type in ("date", "datetime", "timestamp", "time"):
-            return "time"
+        if self.type in _TIME_KINDS:
+            return _TIME_KINDS[self.type]
         if self.type in ("json", "set"):
             return "any" if self.type == "json" else "other"
         is_text = self.type in _TEXTS and self.charset != "binary"

@@ -65,15 +65,16 @@ BUILT_IN: dict[str, tuple[Kind, Parse]] = {
     "float8": ("number", float),
     "numeric": ("number", Decimal),
     "bytea": ("bytes", lambda text: bytes.fromhex(text[2:])),
+    "bpchar": ("text", lambda text: text.rstrip(" ")),  # the server too ignores the padding
     "uuid": ("text", UUID),
     "json": ("any", _json),
     "jsonb": ("any", _json),
-    "date": ("time", _or_text(date.fromisoformat)),
-    "timestamp": ("time", _or_text(_datetime)),
-    "timestamptz": ("time", _or_text(_datetime)),
+    "date": ("date", _or_text(date.fromisoformat)),
+    "timestamp": ("datetime", _or_text(_datetime)),
+    "timestamptz": ("instant", _or_text(_datetime)),
     "time": ("time", _or_text(_time)),
     "timetz": ("time", _or_text(_time)),
-    "interval": ("time", _or_text(_interval)),
+    "interval": ("duration", _or_text(_interval)),
 }
 
 

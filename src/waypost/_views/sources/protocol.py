@@ -7,8 +7,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Row: TypeAlias = dict[str, Any]
 """Its values are those of JSON, bytes, Decimal, UUID, dates, times and timedelta, or lists and dicts of them."""
-Kind: TypeAlias = Literal["number", "text", "bytes", "boolean", "time", "other", "any"]
-"""Columns can be joined if they are of one kind, or either is `any`. A UUID counts as text."""
+Kind: TypeAlias = Literal[
+    "number", "text", "bytes", "boolean", "date", "time", "datetime", "instant", "duration", "other", "any"
+]
+"""Columns can be joined if they are of one kind, or either is `any`. A UUID is text, and an instant has a zone."""
 
 
 @dataclass(frozen=True)
