@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -54,13 +55,16 @@ TABLES = {
     "items": "cents = cents + 1",
     "charges": "cents = cents + 1",
 }
+SIZES = {"customers": 0.5, "orders": 1, "items": 2.5, "charges": 1}
 PROBES = 8
 """The first orders are written only by the readers that time them."""
 
 
 def change(db, chance, count):
     table = chance.choice(list(TABLES))
-    db.execute(f"UPDATE {table} SET {TABLES[table]} WHERE id = %s", (chance.randrange(PROBES, count // 2),))
+    db.execute(
+        f"UPDATE {table} SET {TABLES[table]} WHERE id = %s", (chance.randrange(3 * PROBES, int(count * SIZES[table])),)
+    )
 
 
 def write_steadily(url, count, rate, written):
@@ -77,7 +81,7 @@ def maintainer(peaks):
     command = [sys.executable, "-m", "waypost", "views", "run", __file__]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            yield
+            yield process
             peaks.append(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1000)
         finally:
             process.terminate()
@@ -143,14 +147,15 @@ def measure(server, store, count, barriers):
     with psycopg.connect(url, autocommit=True) as db:
         db.execute(SCHEMA.format(n=count) + "".join(f"ALTER TABLE {table} ADD PRIMARY KEY (id);" for table in TABLES))
         db.execute("VACUUM ANALYZE")
-        with maintainer(peaks):
+        with maintainer(peaks) as process:
             print(f"  first load: {count * 5 / seconds_to_catch_up():,.0f} rows/s")
             plain_reads(count)
             under_load(url, count, barriers)
-        db.execute("SET synchronous_commit = off")
-        for _ in range(changes):
-            change(db, chance, count)
-        with maintainer(peaks):
+            db.execute("SET synchronous_commit = off")
+            process.send_signal(signal.SIGSTOP)
+            for _ in range(changes):
+                change(db, chance, count)
+            process.send_signal(signal.SIGCONT)
             print(
                 f"  catching up on {changes:,} one-row transactions: {changes / seconds_to_catch_up():,.0f} changes/s"
             )

@@ -104,6 +104,7 @@ def test_a_second_maintainer_takes_over(project, postgres_url, monkeypatch, end,
             db.execute("PRAGMA journal_mode = WAL")
     first = start(project)
     get(project, "orders", "W1")
+    monkeypatch.setenv("WAYPOST_LEASE", "3600")
     second = start(project)
     first.send_signal(end)
     sql("UPDATE orders SET status = 'sent'")

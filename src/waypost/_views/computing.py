@@ -11,7 +11,7 @@ from waypost._values import display
 from waypost._values.blobs import Tree
 from waypost._values.codec import Codec
 from waypost._values.encoding import to_tree
-from waypost._views import entities, indexing, keys, mirrors, registry, rows
+from waypost._views import entities, indexing, keys, registry, rows
 from waypost._views.entities import Entity
 from waypost._views.mirroring import Mirrors, TooMany
 from waypost._views.plans import Edge, Mirror, ViewPlan
@@ -173,13 +173,4 @@ class Computer:
         changed = kept + [Entity(new.key, version, *new[2:]) for version, new in enumerate(renewed, first)]
         entities.put(tx, build, changed)
         if fields := self._view.definition.index:
-            self._index(fields, build, [(own.get(new.key), new) for new in changed])
-
-    def _index(self, fields: Sequence[str], build: int, pairs: list[tuple[Entity | None, Entity]]) -> None:
-        before: set[tuple[str, str]] = set()
-        now: set[tuple[str, str]] = set()
-        for old, new in pairs:
-            if old is None or (old.value, old.typed) != (new.value, new.typed):
-                before.update([(entry, new.key) for entry in indexing.of_entity(fields, old)])
-                now.update([(entry, new.key) for entry in indexing.of_entity(fields, new)])
-        mirrors.relink(self._tx, build, before, now)
+            indexing.update(tx, build, fields, [(own.get(new.key), new) for new in changed])

@@ -1,11 +1,12 @@
 """The entries under which `find` has an entity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from waypost._store.transaction import Transaction
 from waypost._values import display
 from waypost._values.blobs import Tree
-from waypost._views import keys, rows
+from waypost._views import keys, mirrors, rows
 from waypost._views.entities import Entity
 
 
@@ -33,12 +34,28 @@ def of_query(field: str, tree: Tree) -> str | None:
     return None if isinstance(value, dict | list) else _entry(field, value)
 
 
-def of_entity(fields: Sequence[str], entity: Entity | None) -> set[str]:
+def _values(fields: Sequence[str], entity: Entity | None) -> list[tuple[str, Any]]:
     """A Decimal or a time is there by its value and, for readers that have only JSON, by its text."""
     if entity is None or entity.value is None:
-        return set()
+        return []
     tree = rows.from_json(entity.typed or entity.value)
     forms = [display.plain(tree), display.plain(_compared(tree))] if entity.typed else [tree]
-    values = [(field, rows.field(form, field)) for form in forms for field in fields]
+    return [(field, rows.field(form, field)) for form in forms for field in fields]
+
+
+def _entries(key: str, values: list[tuple[str, Any]]) -> list[tuple[str, str]]:
     items = [(field, item) for field, value in values for item in (value if type(value) is list else [value])]
-    return {_entry(field, item) for field, item in items if type(item) not in (dict, list)}
+    return [(_entry(field, item), key) for field, item in items if type(item) not in (dict, list)]
+
+
+def update(tx: Transaction, build: int, fields: Sequence[str], pairs: Iterable[tuple[Entity | None, Entity]]) -> None:
+    """Each pair is an entity as it was in this build, and as it is."""
+    before: set[tuple[str, str]] = set()
+    now: set[tuple[str, str]] = set()
+    for old, new in pairs:
+        if (old is None or old.version != new.version) and (was := _values(fields, old)) != (
+            has := _values(fields, new)
+        ):
+            before.update(_entries(new.key, was))
+            now.update(_entries(new.key, has))
+    mirrors.relink(tx, build, before, now)

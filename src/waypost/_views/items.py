@@ -87,14 +87,21 @@ class Queue:
             self._changed.wait_for(lambda: self._items or self._closed, seconds)
             total = 0
             while self._items and total < _BATCH_WEIGHT:
-                source, item = self._items[0]
+                item = self._items[0][1]
                 if batch and (_weight(item) > CHUNK_WEIGHT or Restart in (type(item), type(batch[0][1]))):
                     break
                 batch.append(self._items.popleft())
-                total, self._weights[source] = total + _weight(item), self._weights[source] - _weight(item)
+                total += _weight(item)
             self._is_urgent = bool(self._items)
-            self._changed.notify_all()
         return batch
+
+    def make_room(self) -> None:
+        """Apart from `take`, so that captures which are ahead use the interpreter while a commit waits for the disk."""
+        with self._changed:
+            self._weights = Counter()
+            for source, item in self._items:
+                self._weights[source] += _weight(item)
+            self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:

@@ -186,20 +186,22 @@ class _Term:
             began = time.monotonic()
             if tidy := has_more or began - tidied_at > _TIDY_SECONDS:
                 tidied_at = began
-            has_more, is_overrun = self._apply(batch, tidy)
+            has_more, is_overrun = self._apply(batch, tidy, queue)
             took_seconds = time.monotonic() - began
             linger_seconds = 0 if has_more else min(2 * took_seconds, _LINGER_SECONDS)
             if not self._store.address.server and took_seconds > _LONG_SECONDS:
                 time.sleep(_YIELD_SECONDS)
 
-    def _apply(self, batch: list[tuple[str, Item]], tidy: bool) -> tuple[bool, bool]:
+    def _apply(self, batch: list[tuple[str, Item]], tidy: bool, queue: Queue) -> tuple[bool, bool]:
         def work(tx: Transaction) -> Applier:
             if self._store.address.server:  # or each long list of keys is planned anew
                 tx.execute("SELECT set_config('plan_cache_mode', 'force_generic_plan', true)")
+                queue.make_room()  # here every statement waits
             self._hold(tx)
             done = Applier(tx, self._home.name, self._plan, self._fingerprints, self._home.codec).run(batch, tidy=tidy)
             if self._store.database.now() - tx.now > self._lease_seconds / 10:
                 self._hold(tx)
+            queue.make_room()
             return done
 
         done = self._store.database.write(work)
