@@ -331,7 +331,7 @@ def test_a_growing_history_costs_a_step_no_storage(sync_project):
     """
     )
     sync_project.run()
-    assert len(sync_project.stored_bytes()) < 300_000
+    assert len(repr(sync_project.dump())) < 300_000
 
 
 def test_a_step_that_runs_out_of_time_records_a_timeout(project):

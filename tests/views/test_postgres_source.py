@@ -218,7 +218,7 @@ def test_scan_snapshot_and_stream_give_the_same_values_whatever_the_settings(db)
     assert [list(map(repr, row.values())) for row in rows] == [["1", *(repr(value) for *_, value in VALUES)]] * 3
     kinds = dict(zip(["id", *(name for name, *_ in VALUES)], follower.tables["typed"].columns.values(), strict=True))
     some = ["cents", "mood", "uuid", "char(3)", "bytea", "bool", "date", "int[]"]
-    assert [kinds[name] for name in some] == ["number", "text", "text", "text", "bytes", "boolean", "time", "other"]
+    assert [kinds[name] for name in some] == ["number", "text", "text", "text", "bytes", "boolean", "date", "other"]
 
 
 def test_odd_names_and_a_composite_key(db):
