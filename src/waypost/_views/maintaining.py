@@ -19,7 +19,7 @@ from waypost._views.plans import Plan
 from waypost._views.registry import Deposed, SourceState
 from waypost._views.sources.protocol import Table
 
-_CACHE_KIB, _LOG_PAGES = 96 * 1024, 25_000
+_CACHE_KIB, _LOG_PAGES = 144 * 1024, 50_000
 _STANDBY_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 _PARTING_SECONDS = 2.0
