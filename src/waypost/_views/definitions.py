@@ -71,19 +71,19 @@ class TableOf:
 class Join:
     """A table under a view's root, from `one` or `many`."""
 
-    table: TableOf
-    on: Mapping[str, str]
-    is_many: bool
-    joins: "Mapping[str, Join]"
+    _table: TableOf
+    _on: Mapping[str, str]
+    _is_many: bool
+    _joins: "Mapping[str, Join]"
 
-    def walk(self) -> "Iterator[Join]":
+    def _walk(self) -> "Iterator[Join]":
         yield self
-        for join in self.joins.values():
-            yield from join.walk()
+        for join in self._joins.values():
+            yield from join._walk()
 
-    def outline(self) -> list[Any]:
-        below = {name: join.outline() for name, join in self.joins.items()}
-        return [self.table.system.name, self.table.name, dict(self.on), self.is_many, below]
+    def _outline(self) -> list[Any]:
+        below = {name: join._outline() for name, join in self._joins.items()}
+        return [self._table.system.name, self._table.name, dict(self._on), self._is_many, below]
 
 
 def check_table(table: object) -> TableOf:
@@ -143,7 +143,7 @@ class ViewDefinition:
         self._version = str(version)
 
     def fingerprint(self) -> str:
-        return fingerprints.of(self.function, [self.root.outline(), sorted(self.index), self._version])
+        return fingerprints.of(self.function, [self.root._outline(), sorted(self.index), self._version])
 
 
 @dataclass
@@ -154,10 +154,10 @@ class Declared:
     views: dict[str, ViewDefinition] = field(default_factory=dict)
 
     def add_view(self, view: ViewDefinition) -> None:
-        for join in view.root.walk():
-            if self.systems.get(join.table.system.name) is not join.table.system:
+        for join in view.root._walk():
+            if self.systems.get(join._table.system.name) is not join._table.system:
                 raise UsageError(
-                    f"The view {view.name} uses {join.table}, which is not of a source that its app has now."
+                    f"The view {view.name} uses {join._table}, which is not of a source that its app has now."
                 )
         earlier = self.views.get(view.name)
         if earlier and getattr(earlier.function, "__qualname__", 0) != getattr(view.function, "__qualname__", 1):
@@ -172,6 +172,6 @@ class Declared:
 
     def tables(self) -> dict[str, list[str]]:
         """Those that the views use, by source."""
-        used = {join.table for view in self.views.values() for join in view.root.walk()}
+        used = {join._table for view in self.views.values() for join in view.root._walk()}
         names = sorted({table.system.name for table in used})
         return {name: sorted(table.name for table in used if table.system.name == name) for name in names}

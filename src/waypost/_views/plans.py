@@ -138,25 +138,25 @@ class Plan:
         return _kind(table, self.described[table.system.name][table.name], column, f"The view {view.name}")
 
     def _view(self, view: ViewDefinition) -> ViewPlan:
-        root = self._mirror(view.root.table)
-        kinds = [self._kind(view.root.table, column, view) for column in root.key]
+        root = self._mirror(view.root._table)
+        kinds = [self._kind(view.root._table, column, view) for column in root.key]
         return ViewPlan(view, root, self._edges(view.root), kinds)
 
     def _edges(self, parent: Join) -> list[Edge]:
         edges = []
-        for name, join in parent.joins.items():
-            down = _lookup(self._mirror(join.table), join.on)
-            up = _lookup(self._mirror(parent.table), {theirs: own for own, theirs in join.on.items()})
-            edges.append(Edge(name, join.is_many, down, up, self._edges(join)))
+        for name, join in parent._joins.items():
+            down = _lookup(self._mirror(join._table), join._on)
+            up = _lookup(self._mirror(parent._table), {theirs: own for own, theirs in join._on.items()})
+            edges.append(Edge(name, join._is_many, down, up, self._edges(join)))
         return edges
 
     def check(self, source: str) -> None:
         """Raises SourceError for a join on this source that cannot work."""
         for view in self.declared.views.values():
-            for parent, join in [(above, below) for above in view.root.walk() for below in above.joins.values()]:
-                if source in (parent.table.system.name, join.table.system.name):
-                    for own, theirs in join.on.items():
-                        self._check_pair(view, source, (join.table, own), (parent.table, theirs))
+            for parent, join in [(above, below) for above in view.root._walk() for below in above._joins.values()]:
+                if source in (parent._table.system.name, join._table.system.name):
+                    for own, theirs in join._on.items():
+                        self._check_pair(view, source, (join._table, own), (parent._table, theirs))
 
     def _check_pair(self, view: ViewDefinition, source: str, *sides: tuple[TableOf, str]) -> None:
         kinds = []
