@@ -1,7 +1,6 @@
 """What is particular to Pydantic AI. Each `project.call()` builds the agent afresh, as a restart would."""
 
 import asyncio
-import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,85 +13,29 @@ from pydantic_ai import (
     CombinedToolset,
     FunctionToolset,
     InstrumentationSettings,
-    MCPServerTool,
     ModelAPIError,
     ModelHTTPError,
     ModelRequest,
     ModelResponse,
     ModelRetry,
-    RequestUsage,
     RunContext,
     TextPart,
     Tool,
-    ToolCallPart,
-    ToolFailed,
-    UsageLimitExceeded,
-    UsageLimits,
     UserPromptPart,
     exceptions,
 )
-from pydantic_ai.capabilities import Hooks, Instrumentation, NativeTool
+from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import DynamicToolset
 
 import waypost
 from waypost.integrations.otel import instrument
-from waypost.integrations.pydantic_ai import WaypostDurability
 
-from support.programs import awaited, program
+from support.clerks import failure, replayed, writer
+from support.programs import program
 from support.scenarios import paid
 from support.world import first_time, note, notes, until
-
-
-@program
-def clerks(app, agent, PROMPT="Go."):
-    def scripted(*turns, before=lambda info: None):
-        """Makes these lists of calls one after the other, and then repeats all the results."""
-
-        async def answer(messages, info):
-            note("model", str(messages))
-            before(info)
-            turn, usage = sum(m.kind == "response" for m in messages), RequestUsage(input_tokens=7, output_tokens=3)
-            if turn < len(turns):
-                return ModelResponse([ToolCallPart(*call) for call in turns[turn]], usage=usage)
-            results = [p.content for m in messages for p in m.parts if p.part_kind in ("tool-return", "retry-prompt")]
-            return ModelResponse([TextPart(" | ".join(map(str, results)) or "hello")], usage=usage)
-
-        async def stream(messages, info):
-            for index, part in enumerate((await answer(messages, info)).parts):
-                if isinstance(part, TextPart):
-                    yield part.content[:2]
-                    yield part.content[2:]
-                else:
-                    yield {index: DeltaToolCall(part.tool_name, json.dumps(part.args))}
-
-        return FunctionModel(answer, stream_function=stream)
-
-    def clerk(model, *, durable=None, capabilities=(), name="clerk", **options):
-        return Agent(
-            model, name=name, capabilities=[*capabilities, WaypostDurability(app, **(durable or {}))], **options
-        )
-
-    def paying(cents=50, order="W1", tool="pay"):
-        return tool, {"order": order, "cents": cents}
-
-    def send(order, cents):
-        note("bank", [order, cents, waypost.idempotency_key()])
-        return f"paid {cents}"
-
-    @app.effect(needs_approval=lambda cents: cents > 100)
-    async def pay(order: str, cents: int) -> str:
-        return send(order, cents)
-
-    @app.workflow
-    async def main():
-        said = await talk()
-        await waypost.receive("end")
-        return said
-
-    async def talk():
-        return (await agent.run(PROMPT)).output
 
 
 @program
@@ -103,28 +46,7 @@ def greeting(clerk, scripted):
 
 @pytest.fixture
 def write(async_project):
-    def write(*parts, **blanks):
-        async_project.write(clerks, *parts, **blanks)
-        return async_project
-
-    return write
-
-
-def replayed(project):
-    """The result of a replay of the whole agent, which must not ask the model."""
-    assert project.waits() == []
-    asked = len(notes("model"))
-    with project.client() as client:
-        client.send("r", "end")
-    said = project.call()
-    assert len(notes("model")) == asked
-    return said
-
-
-def failure(project):
-    with pytest.raises(waypost.RunFailed) as failed:
-        project.call()
-    return failed.value.error
+    return writer(async_project)
 
 
 def test_ids_replay_and_instructions_may_change(write):
@@ -589,103 +511,6 @@ def test_outside_a_run_it_is_an_ordinary_agent(write):
     assert asyncio.run(write(greeting).load().talk()) == "hello"
 
 
-def with_context(ctx: RunContext[None]): ...
-
-
-def pages():
-    yield
-
-
-@pytest.mark.parametrize(
-    ("mistake", "words"),
-    [
-        (
-            lambda clerk, scripted, send: clerk(scripted(), tools=[send]),
-            "The tool send is neither a step nor an effect",
-        ),
-        (
-            lambda clerk, scripted, send: clerk(scripted(), toolsets=[FunctionToolset([send], id="bank")]),
-            "The tool send is neither",
-        ),
-        (
-            lambda clerk, pay, scripted: clerk(scripted(), tools=[pay], tool_timeout=5),
-            "The tool pay has a timeout= or tool_timeout=",
-        ),
-        (lambda clerk, pay, scripted: clerk(scripted(), tools=[Tool(pay, timeout=5)]), "The tool pay has a timeout="),
-        (lambda app, clerk, scripted: clerk(scripted(), tools=[app.step(with_context)]), r"add unrecorded=\['ctx'\]"),
-        (lambda app, clerk, scripted: clerk(scripted(), tools=[app.step(pages)]), "The step pages streams"),
-        (lambda app: WaypostDurability(app, plain_tools=["send"]), "plain_tools= gives"),
-        (lambda app: WaypostDurability(app, plain_tools={"send": "effect"}), "not 'effect'"),
-        (lambda app: WaypostDurability(app, retries=-1), "retries"),
-        (lambda: WaypostDurability("test"), "takes a waypost.App"),
-    ],
-)
-def test_what_would_break_the_guarantees_is_refused_at_set_up(write, mistake, words):
-    @program
-    def setting_up(MISTAKE):
-        agent = MISTAKE()
-        return agent
-
-    with pytest.raises(waypost.UsageError, match=words):
-        write(setting_up, MISTAKE=mistake).load()
-
-
-@program
-def adding_a_plain_tool(clerk, scripted, send):
-    agent = clerk(scripted())
-    agent.tool_plain(send)
-
-
-@program
-def adding_a_plain_toolset(clerk, scripted, send):
-    agent = clerk(scripted())
-    agent.toolset(lambda ctx: FunctionToolset([send]))
-
-
-@program
-def running_with_a_timeout(clerk, scripted):
-    agent = clerk(scripted())
-
-    async def talk():
-        await agent.run("Go.", timeout=600)
-
-
-@program
-def setting_max_retries(clerk, scripted):
-    agent = clerk(scripted(), model_settings={"max_retries": 2})
-    return agent
-
-
-@program
-def using_a_native_mcp_server(clerk, scripted):
-    agent = clerk(scripted(), capabilities=[NativeTool(MCPServerTool(id="bank", url="http://bank.invalid"))])
-    return agent
-
-
-@program
-def running_with_a_plain_toolset(clerk, scripted, send):
-    agent = clerk(scripted(), durable={"plain_tools": "step"})
-
-    async def talk():
-        await agent.run("Go.", toolsets=[FunctionToolset([send])])
-
-
-@pytest.mark.parametrize(
-    ("mistake", "words"),
-    [
-        (adding_a_plain_tool, "The tool send is neither"),
-        (adding_a_plain_toolset, "The tool send is neither"),
-        (running_with_a_timeout, "was run with timeout="),
-        (setting_max_retries, "sets max_retries"),
-        (using_a_native_mcp_server, "the MCPServerTool bank"),
-        (running_with_a_plain_toolset, "can make a step of send only"),
-    ],
-)
-def test_what_shows_only_in_a_run_is_refused_before_the_model_is_asked(write, mistake, words):
-    error = failure(write(mistake))
-    assert (isinstance(error, waypost.UsageError), words in str(error), notes("model")) == (True, True, [])
-
-
 def test_waypost_spans_tell_requests_from_tools_even_when_they_fail(write):
     @program
     def traced(app, clerk, scripted):
@@ -713,31 +538,6 @@ def test_waypost_spans_tell_requests_from_tools_even_when_they_fail(write):
     assert notes("spans") == [request, request, tool, request]
 
 
-@pytest.mark.parametrize(
-    "toolset",
-    [
-        lambda wire: FunctionToolset([wire], timeout=0.05).prefixed("my"),
-        lambda wire: FunctionToolset([wire], timeout=0.05).renamed({"my_wire": "wire"}),
-    ],
-    ids=["prefixed", "renamed"],
-)
-def test_a_timeout_behind_a_wrapper_in_a_dynamic_toolset_is_refused(write, toolset):
-    @program
-    def with_a_timeout(app, clerk, paying, scripted, send, TOOLSET):
-        @app.effect
-        def wire(order: str, cents: int) -> str:
-            time.sleep(0.3)
-            return send(order, cents)
-
-        agent = clerk(scripted([paying(tool="my_wire")], [paying(tool="my_wire")]), retries=3)
-        agent.toolset(lambda ctx: TOOLSET())
-
-    project = write(with_a_timeout, TOOLSET=toolset)
-    with pytest.raises(waypost.RunStopped) as stopped:
-        project.call()
-    assert (paid(), "has a timeout=" in str(stopped.value)) == ([], True)
-
-
 def test_an_agent_without_the_capability_blocks_if_it_answers_otherwise_and_the_brief_has_its_payment(write):
     @program
     def unrecorded(pay, paying, scripted):
@@ -751,146 +551,3 @@ def test_an_agent_without_the_capability_blocks_if_it_answers_otherwise_and_the_
         client.cancel("r")
         assert "cents=50" in client.brief("r").partition("Done; do not repeat")[2]
     assert paid() == [("W1", 50)]
-
-
-@program
-def losing_a_result(clerk, pay, paying, scripted, HOOK, THEN, TRIES):
-    hooks = Hooks()
-
-    async def settle(order: str, cents: int) -> str:
-        await pay(order, cents)
-        THEN()
-
-    HOOK()
-
-    twice = scripted(*[[paying(tool="settle")]] * TRIES)
-    agent = clerk(twice, tools=[settle], retries=3, capabilities=[hooks], durable={"plain_tools": "workflow"})
-
-    return agent
-
-
-@program
-def answering_for_it(hooks):
-    hooks.on.tool_execute_error(lambda ctx, **_: "It failed.")
-
-
-@program
-def timing_out(hooks):
-    @hooks.on.tool_execute
-    async def outer(ctx, *, args, handler, **_):
-        try:
-            return await handler(args)
-        except TimeoutError:
-            return "It timed out."
-
-    @hooks.on.tool_execute(timeout=0.3)
-    async def inner(ctx, *, args, handler, **_):
-        return await handler(args)
-
-
-@program
-def rejecting_afterwards(hooks):
-    @hooks.on.after_tool_execute
-    async def _(ctx, **_):
-        raise ModelRetry("Try again.")
-
-
-def ask_for_a_retry():
-    raise ModelRetry("Try again.")
-
-
-def report_a_failure():
-    raise ToolFailed("No receipt.")
-
-
-def refuse():
-    raise waypost.Rejected("No mail.")
-
-
-def break_down():
-    raise OSError
-
-
-def succeed():
-    return "paid"
-
-
-_LOSSES = {
-    "retry": (ask_for_a_retry, None),
-    "failure": (report_a_failure, None),
-    "refusal": (refuse, None),
-    "error hook": (break_down, answering_for_it),
-    "hook's timeout": (lambda: awaited(asyncio.sleep(5)), timing_out),
-    "after hook": (succeed, rejecting_afterwards),
-}
-
-
-def settling(write, loss, tries):
-    then, hook = _LOSSES[loss]
-    return write(losing_a_result, THEN=then, HOOK=hook, TRIES=tries)
-
-
-@pytest.mark.parametrize("loss", _LOSSES)
-def test_a_tool_whose_result_is_lost_after_it_paid_is_told_and_a_repeat_waits_for_a_person(write, loss):
-    project = settling(write, loss, 2)
-    (repeat,) = project.waits()
-    with project.client() as client:
-        client.deny("r", repeat)
-    replayed(project)
-    assert paid() == [("W1", 50)]
-    assert [heard.count("Done; do not repeat") for heard in notes("model")] == [0, 1, 1]
-
-
-def test_a_run_whose_model_answered_with_no_notice_resumes(write, monkeypatch):
-    project = settling(write, "retry", 1)
-    with monkeypatch.context() as patch:
-        patch.setattr("waypost._runtime.effects.lost_results.Watch._record", lambda *_: None)
-        patch.setattr("waypost._runtime.effects.lost_results.Watch.notice", lambda *_: "")
-        project.waits()
-    assert (replayed(project), len(notes("model"))) == ("Try again.", 2)
-
-
-def test_a_turn_that_follows_a_failed_one_does_not_repeat_its_payment(write):
-    @program
-    def asking_again(clerk, pay, paying, scripted):
-        agent = clerk(scripted([paying()]), tools=[pay])
-
-        async def talk():
-            try:
-                await agent.run("Go.", usage_limits=UsageLimits(request_limit=1))
-            except UsageLimitExceeded:
-                await agent.run("Go.")
-
-    project = write(asking_again)
-    assert (len(project.waits()), len(project.waits()), paid()) == (1, 1, [("W1", 50)])
-
-
-@pytest.mark.parametrize("is_async", [True, False], ids=["async", "sync"])
-def test_a_hook_that_times_out_in_mid_send_never_hides_the_payment(write, is_async):
-    @program
-    def sending_slowly(app, clerk, scripted, HOOK):
-        hooks = Hooks()
-
-        if is_async:
-
-            @app.effect
-            async def slow() -> str:
-                note("bank", "sent")
-                await asyncio.sleep(0.7)
-                return "receipt"
-        else:
-
-            @app.effect
-            def slow() -> str:
-                note("bank", "sent")
-                time.sleep(0.7)
-                return "receipt"
-
-        HOOK()
-        agent = clerk(scripted([("slow", {})]), tools=[slow], capabilities=[hooks])
-
-        return agent
-
-    project = write(sending_slowly, HOOK=timing_out)
-    project.waits()
-    assert (notes("bank"), notes("model")[-1].count("receipt")) == (["sent"], 1)

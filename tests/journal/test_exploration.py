@@ -17,7 +17,8 @@ from waypost._policy import doubt
 
 from support import ledger_world as promise
 from support.ledger_cases import DOUBTS, RULES, check_doubt, check_rule
-from support.ledger_model import DISTURBANCES, RECEIVERS, RULE_NAMES, TRAITS, Setup, explore
+from support.ledger_model import DISTURBANCES, RECEIVERS, RULE_NAMES, TRAITS, Setup
+from support.ledger_search import explore
 from support.ledger_world import Broken
 
 DEEPER = int(os.environ.get("EXPLORE_DEEPER", "0"))

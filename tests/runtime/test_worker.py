@@ -8,6 +8,7 @@ import waypost
 
 from support.programs import program
 from support.project import KILLED, ended, finish
+from support.workers import statuses
 from support.world import die, nap, note, notes, until, until_sync
 
 
@@ -31,11 +32,6 @@ def paying(app, IS_POISON=lambda n: n == "poison", SECONDS=0, THEN=None):
         await work(n)
         await pay(n)
         THEN()
-
-
-def statuses(project):
-    with project.client() as client:
-        return {run.run: run.reason or run.status for run in client.list()}
 
 
 def test_a_run_that_kills_its_worker_every_time_is_blocked_and_the_others_finish(project):

@@ -2,7 +2,8 @@
 
 Every decision comes from the real `ledger`, `doubt`, `Replay`, `rewinding` and `retrying`, and every record goes
 through the store's encoding. What is written here is only the order in which the runtime and the operator's commands
-call those rules; each part names the module that it stands for. `ledger_world` judges the outcome.
+call those rules; each part names the module that it stands for. `ledger_search` tries the sequences, and
+`ledger_world` judges the outcome.
 
 An owner works until it has started a send or has recorded a step, and its next turn begins with a replay. So any other
 event can come between those turns. The workflow has one branch. Its steps are `think`, which decides the amount, and
@@ -16,7 +17,6 @@ Two known limits are left out, both of a restore:
   comes to that key again if the payment is undone and the run goes back to the first arguments.
 """
 
-from collections import deque
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from operator import attrgetter
@@ -913,56 +913,3 @@ class _Turn:
 
 def _is_same(one, other):
     return one.ledger.digest == other.ledger.digest
-
-
-def explore(setup, deeper=0):
-    """Goes breadth first, by the number of disturbances, and returns how many different states there are.
-
-    If a promise is broken, the error has a note of the events that lead there, with no more disturbances than needed.
-    """
-    start = System.start(setup)
-    seen, level = {start.identity()}, deque([(start, None)])
-    for left in range(setup.bound + deeper, -1, -1):
-        put_off = []
-        while level:
-            system, path = level.popleft()
-            for cost, *event in system.events():
-                if not cost:
-                    level += _follow(system, event, path, seen)
-                elif left:
-                    put_off.append((system, event, path))
-        for system, event, path in put_off:
-            level += _follow(system, event, path, seen)
-    return len(seen)
-
-
-def _follow(system, event, path, seen):
-    """The state after an event, if it is new."""
-    (method, *arguments), after, path = event, system.copy(), (event, path)
-    try:
-        method(after, *arguments)
-        count = len(seen)
-        seen.add(after.identity())
-        if len(seen) == count:
-            return []
-        after.judge()
-    except KnownLimit:
-        return []
-    except Exception as error:
-        error.add_note(f"In `{system.setup}`, after:\n  " + "\n  ".join(_told(path)))
-        raise
-    return [(after, path)]
-
-
-def _told(path):
-    lines = []
-    while path:
-        (method, *arguments), path = path
-        lines.append(" ".join([method.__name__, *map(_shown, arguments)]))
-    return reversed(lines)
-
-
-def _shown(argument):
-    if isinstance(argument, Flight):
-        return f"{argument.letter.name}({argument.letter.amount}) of run {argument.letter.run}, {argument.phase}"
-    return f"call {argument.number}" if isinstance(argument, Call) else str(argument)
