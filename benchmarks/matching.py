@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import waypost
-from waypost._cli.views import OBJECTS_BETWEEN_COLLECTIONS
+from waypost._cli.views.views import OBJECTS_BETWEEN_COLLECTIONS
 from waypost._views.identity import splink
 from waypost._views.identity.model import Model
 from waypost._views.identity.normal_forms import normalise

@@ -38,9 +38,9 @@ def test_there_is_no_import_cycle_even_inside_functions_or_for_types(trees):
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(trees)
 
 
-def test_a_folder_holds_about_fifteen_modules_at_most(trees):
+def test_a_folder_holds_fifteen_modules_at_most(trees):
     sizes = Counter(Path(path).parent.as_posix() for path in trees if not path.endswith("__.py"))
-    assert {folder: size for folder, size in sizes.items() if size > 17} == {}
+    assert {folder: size for folder, size in sizes.items() if size > 15} == {}
 
 
 def test_extensions_use_only_the_listed_members_of_an_execution(trees):

@@ -28,9 +28,9 @@ import waypost
 from waypost._runtime.drivers import Sealed
 from waypost._runtime.execution import context
 from waypost._store.interface import Columns
-from waypost.integrations.langgraph import _access, _threads
-from waypost.integrations.langgraph._pieces import Piece, cut
 from waypost.integrations.langgraph._saver import WaypostSaver
+from waypost.integrations.langgraph._storage import _access, _threads
+from waypost.integrations.langgraph._storage._pieces import Piece, cut
 
 from support.programs import program
 from support.project import KILLED, finish

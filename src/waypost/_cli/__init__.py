@@ -50,9 +50,9 @@ _TASKS = {
         "upgrade": "deploys.upgrade",
     },
     "Views, memory and MCP": {
-        "views": "views.commands",
-        "identity": "identity.commands",
-        "review": "review.commands",
+        "views": "views.views.commands",
+        "identity": "views.identity.commands",
+        "review": "views.review.commands",
         "memory": "memory.commands",
         "conversations": "conversations.commands",
         "mcp": "mcp.commands",
@@ -119,7 +119,7 @@ def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in names:
-        module, _, attribute = COMMANDS[name].partition(".")
+        module, _, attribute = COMMANDS[name].rpartition(".")
         command = getattr(importlib.import_module(f"waypost._cli.{module}"), attribute)
         if isinstance(command, typer.Typer):
             cli.add_typer(command, name=name, cls=_Group)

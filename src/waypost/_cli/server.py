@@ -17,7 +17,7 @@ from waypost._app.services import Worker
 from waypost._cli import terminal
 from waypost._cli.runs import Concurrency, Grace, Queues, show_log
 from waypost._cli.terminal import File, StoreOption, say
-from waypost._cli.views import OBJECTS_BETWEEN_COLLECTIONS, with_views
+from waypost._cli.views.views import OBJECTS_BETWEEN_COLLECTIONS, with_views
 from waypost._errors import UsageError, missing_extra
 
 if TYPE_CHECKING:

@@ -30,8 +30,9 @@ from waypost._runtime.extension import (
 )
 from waypost._store.interface import Transaction
 from waypost._values import blobs
-from waypost.integrations.langgraph import _inputs, _internals, _marks, _tools, _turns
+from waypost.integrations.langgraph import _inputs, _internals, _marks, _tools
 from waypost.integrations.langgraph._saver import WaypostSaver
+from waypost.integrations.langgraph._storage import _turns
 from waypost.integrations.langgraph._tasks import Tasks, node_at
 from waypost.integrations.langgraph._thread_setup import Purpose, Start, ThreadChanged, ThreadSetup
 

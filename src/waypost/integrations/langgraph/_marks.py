@@ -13,13 +13,13 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 
 from waypost._runtime.extension import TICK_SECONDS, Caller, Driver, Mark, PlaceSwitch, framework_scopes
 from waypost._store.interface import Columns, Transaction, escape
-from waypost.integrations.langgraph import _pieces
 from waypost.integrations.langgraph._internals import ERROR_SOURCE_NODE, NULL_TASK_ID
-from waypost.integrations.langgraph._pieces import recipe_of
 from waypost.integrations.langgraph._saver import WaypostSaver
+from waypost.integrations.langgraph._storage import _pieces
+from waypost.integrations.langgraph._storage._pieces import recipe_of
+from waypost.integrations.langgraph._storage._threads import WRITE_ROW, Key
+from waypost.integrations.langgraph._storage._turns import STAMP, head
 from waypost.integrations.langgraph._tasks import Node, Tasks, without_ids
-from waypost.integrations.langgraph._threads import WRITE_ROW, Key
-from waypost.integrations.langgraph._turns import STAMP, head
 
 _MOST_TICKS = 1000
 _WRITE = Columns("waypost_graph_writes", "position path channel format recipe")

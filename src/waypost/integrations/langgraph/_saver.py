@@ -24,9 +24,9 @@ from waypost._app.app import App
 from waypost._errors import UsageError
 from waypost._runtime.extension import ASYNC, BLOCKING, Driver
 from waypost._store.interface import Transaction, escape, unescape
-from waypost.integrations.langgraph import _access, _threads, _turns
-from waypost.integrations.langgraph._pieces import Part, Recent, cut, recipe_of
-from waypost.integrations.langgraph._threads import Channels, Key, Write
+from waypost.integrations.langgraph._storage import _access, _threads, _turns
+from waypost.integrations.langgraph._storage._pieces import Part, Recent, cut, recipe_of
+from waypost.integrations.langgraph._storage._threads import Channels, Key, Write
 
 _Filter = dict[str, Any] | None
 _Histories = Mapping[str, DeltaChannelHistory]

@@ -14,8 +14,9 @@ from waypost._journal.states import FINAL
 from waypost._runtime.extension import Execution, Mark, framework_scopes
 from waypost._store.interface import Transaction, escape, unescape
 from waypost._store.tables import history, runs
-from waypost.integrations.langgraph import _marks, _threads, _turns
-from waypost.integrations.langgraph._turns import Effect, Turn
+from waypost.integrations.langgraph import _marks
+from waypost.integrations.langgraph._storage import _threads, _turns
+from waypost.integrations.langgraph._storage._turns import Effect, Turn
 
 
 class Purpose(enum.Enum):

@@ -8,8 +8,8 @@ import msgspec
 
 from waypost._errors import UsageError
 from waypost._store.interface import Columns, Transaction, escape, unescape
-from waypost.integrations.langgraph import _pieces, _turns
-from waypost.integrations.langgraph._pieces import Part, Recent
+from waypost.integrations.langgraph._storage import _pieces, _turns
+from waypost.integrations.langgraph._storage._pieces import Part, Recent
 
 WRITE_ROW = Columns("waypost_graph_writes", "thread namespace checkpoint task position path channel format recipe")
 _CHECKPOINT_ROW = Columns("waypost_graph_checkpoints", "thread namespace id parent graph_run channels metadata recipe")

@@ -8,8 +8,8 @@ import typer
 from waypost import _loading
 from waypost._cli import terminal
 from waypost._cli.reports import print_table
-from waypost._cli.review import confirm
 from waypost._cli.terminal import AsJson, By, Reason, StoreOption, print_json
+from waypost._cli.views.review import confirm
 from waypost._client import Client
 from waypost._errors import UsageError
 from waypost._values.display import printable

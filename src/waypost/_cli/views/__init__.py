@@ -1,0 +1,1 @@
+"""The commands for views, and for their identities and reviews."""
