@@ -19,7 +19,6 @@ from waypost._store.addresses import Address
 from waypost._store.files import sync_directory
 from waypost._store.interface import Transaction
 from waypost._store.queries import exports
-from waypost._store.sqlite.database import SQLite
 from waypost._store.store import Store, keys_for
 from waypost._store.tables import restores
 
@@ -46,14 +45,11 @@ def _new_file(to: File) -> Iterator[Path]:
 
 
 def back_up(store: Store, to: File) -> None:
-    if not isinstance(store.original, SQLite):
+    if not store.dialect.is_one_file:
         raise UsageError("A store on PostgreSQL is backed up with the server's own tools, or with `waypost export`.")
-    with _new_file(to) as draft:
-        began_at = store.database.now()
-        store.original.copy_to(draft)
-        with contextlib.closing(SQLite(Address(draft), lambda: began_at, create=False)) as copy:
-            if can_be_marked := copy.found_format == len(schema.CHANGES):
-                copy.write(lambda tx: restores.mark(tx, "backup", is_whole=True))
+    with _new_file(to) as draft, contextlib.closing(store.copy_to(draft)) as copy:
+        if can_be_marked := copy.found_format == len(schema.CHANGES):
+            copy.write(lambda tx: restores.mark(tx, "backup", is_whole=True))
     if not can_be_marked:
         logging.getLogger("waypost").warning(
             "The backup keeps the store's older format, so it does not know that it is a copy. "

@@ -26,6 +26,8 @@ class Dialect(NamedTuple):
     """Times come from the server, and not from the clock of this process."""
     keeps_deleted_rows: bool
     """Deleted rows stay in files and logs that Waypost cannot erase."""
+    is_one_file: bool
+    """The whole database can be copied to a file by `Store.copy_to`. A server has its own tools for that."""
 
     among: str
     """Follows a column, and tests whether its value is in a parameter that holds a JSON array of integers."""
@@ -51,6 +53,7 @@ SQLITE = Dialect(
     pipelined=False,
     has_own_clock=False,
     keeps_deleted_rows=False,
+    is_one_file=True,
     among="IN (SELECT value FROM json_each(?))",
     among_texts="IN (SELECT value FROM json_each(?))",
     numbers="json_each(?)",
@@ -66,6 +69,7 @@ POSTGRES = Dialect(
     pipelined=True,
     has_own_clock=True,
     keeps_deleted_rows=True,
+    is_one_file=False,
     among="= ANY(CAST(translate(?, '[]', '{}') AS BIGINT[]))",
     among_texts="IN (SELECT json_array_elements_text(CAST(? AS JSON)))",
     numbers="unnest(CAST(translate(?, '[]', '{}') AS BIGINT[])) AS numbers (value)",

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from waypost._errors import StoreError, missing_extra
@@ -153,6 +154,13 @@ class Store:
         else:
             with contextlib.closing(Store(self.address, self.database.now, create=create)) as own:
                 yield own
+
+    def copy_to(self, path: Path) -> SQLite:
+        """Copies a store whose dialect `is_one_file`, and opens the copy. Its clock stays at the start of the copy."""
+        assert isinstance(self.original, SQLite)
+        began_at = self.database.now()
+        self.original.copy_to(path)
+        return SQLite(Address(path), lambda: began_at, create=False)
 
     def begin_batch(self, tx: Transaction) -> None:
         """Tunes the database for a transaction that changes thousands of rows, as the views' maintainer does."""
