@@ -51,7 +51,10 @@ def fetch_message(message: int, offset: int = 0) -> str:
 
 
 class _OrderedThreads:
-    """Starts sync tools in the model's order. A replay can tell identical calls apart only by their order."""
+    """Starts sync tools in the model's order. A replay can tell identical calls apart only by their order.
+
+    The threads wait for each other, because a sync tool loop has no event loop on which to wait for them.
+    """
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
@@ -60,7 +63,8 @@ class _OrderedThreads:
     def next(self, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Callable[[], Outcome]:
         """Returns a job for a thread. The job starts once the previous job has made its first call or has ended."""
         earlier, starting = self._latest, StartingCaller(*self._caller)
-        counted = self._latest = starting.counted = threading.Event()
+        counted = self._latest = threading.Event()
+        starting.counted = counted.set
 
         def job() -> Outcome:
             try:

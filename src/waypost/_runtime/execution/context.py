@@ -178,18 +178,18 @@ class Caller(NamedTuple):
 
 
 class StartingCaller(Caller):
-    """A caller that sets an event once its first call has been counted.
+    """A caller that calls `counted` each time that a call of its own has been counted.
 
     Equal calls from parallel threads are told apart by the order in which they start. Code that starts such threads
-    waits for each one's event before it starts the next, so that a replay has the same order.
+    waits for each one's first call before it starts the next, so that a replay has the same order.
     """
 
-    counted: threading.Event | None = None  # a copy made by `_replace` has none
+    counted: Callable[[], object] | None = None  # a copy made by `_replace` has none
 
     def request(self, kind: Kind, name: str, digest: str = "") -> Request:
         request = super().request(kind, name, digest)
         if self.counted:
-            self.counted.set()
+            self.counted()
         return request
 
 

@@ -20,19 +20,17 @@ from agents.tool_guardrails import ToolGuardrailFunctionOutput, ToolOutputGuardr
 from waypost._app.handles import definition_of
 from waypost._context.tools import REFUSALS, Callee, is_one_call, refusal_text
 from waypost._errors import Unstorable, UsageError
-from waypost._journal.replay import Request
-from waypost._journal.states import Kind
 from waypost._runtime.extension import (
     ASYNC,
-    Caller,
     Definition,
     FailOnError,
-    PlaceSwitch,
+    StartingCaller,
     Watch,
     in_workflow,
     is_async,
     move_to,
 )
+from waypost.integrations._start_order import in_start_order
 from waypost.integrations.openai_agents import _agent_runs
 from waypost.integrations.openai_agents._internals import agent_of_tool
 
@@ -146,19 +144,13 @@ async def _text_for(
     return await maybe_invoke_function_tool_failure_error_function(function_tool=tool, context=ctx, error=error)
 
 
-class _ThreadCaller(Caller):
+class _ThreadCaller(StartingCaller):
     """The Caller of a sync tool's thread.
 
     It reports the thread's calls to the task that awaits it, which cannot see the thread's context variables.
     """
 
-    on_request: Callable[[], object] = bool  # a copy made by `_replace` reports nothing
     reached = 0
-
-    def request(self, kind: Kind, name: str, digest: str = "") -> Request:
-        request = super().request(kind, name, digest)
-        self.on_request()
-        return request
 
     def passed(self, number: int, here: object = None) -> None:
         super().passed(number, here)
@@ -206,22 +198,10 @@ class _Invoker:
         return result
 
     async def _in_order(self, agent_run: _agent_runs.AgentRun, ctx: ToolContext[Any], arguments: str) -> Any:
-        """Runs a sync tool, after the previous call of the same tool has been counted.
-
-        Threads start in no fixed order, and a replay can tell identical calls apart only by the model's order.
-        """
-        loop, caller = asyncio.get_running_loop(), _ThreadCaller(*in_workflow(self._tool.name))
-        await (turn := agent_run.start_locks[self._tool.name]).acquire()
-        release = functools.cache(turn.release)  # so that it happens once
-
-        def counted() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(release)
-
-        caller.on_request = counted
+        """Runs a sync tool, after the previous call of the same tool has been counted."""
+        caller = _ThreadCaller(*in_workflow(self._tool.name))
         try:
-            with PlaceSwitch(caller):
+            async with in_start_order(agent_run.start_locks[self._tool.name], caller):
                 return await self._tool.on_invoke_tool(ctx, arguments)
         finally:
-            release()
             agent_run.note(caller.reached)

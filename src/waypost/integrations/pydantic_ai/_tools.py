@@ -1,8 +1,7 @@
 """Which tools may run in a workflow, how they start, and what the model hears of a refusal."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -10,7 +9,8 @@ from pydantic_ai import FunctionToolset, ModelRetry, RunContext, ToolFailed, Too
 
 from waypost._context.tools import REFUSALS, is_one_call, refusal_text
 from waypost._errors import UsageError
-from waypost._runtime.extension import Definition, PlaceSwitch, StartingCaller, in_workflow
+from waypost._runtime.extension import Definition, StartingCaller, in_workflow
+from waypost.integrations._start_order import in_start_order
 from waypost.integrations.pydantic_ai import _losses
 from waypost.integrations.pydantic_ai._internals import function_schema, source_tool
 
@@ -100,7 +100,9 @@ class Tools(WrapperToolset[Any]):
         refusals: tuple[type[Exception], ...] = (*REFUSALS, *getattr(_definition(schema), "rejections", ()))
 
         async def call() -> Any:
-            async with _in_start_order(self.turn) if in_thread else contextlib.nullcontext():
+            if not in_thread:
+                return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+            async with in_start_order(self.turn, StartingCaller(*in_workflow("A tool"))):
                 return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
         try:
@@ -110,36 +112,3 @@ class Tools(WrapperToolset[Any]):
         except refusals as refusal:
             text = refusal_text(refusal, whole=is_one_call(_definition(schema)))
             raise ToolFailed(text) from refusal  # ModelRetry would end the agent run at the second refusal
-
-
-class _LockRelease:
-    """Looks like a `threading.Event`. Setting it, from any thread, releases an asyncio lock once."""
-
-    def __init__(self, turn: asyncio.Lock) -> None:
-        self._turn: asyncio.Lock | None = turn
-        self._loop = asyncio.get_running_loop()
-
-    def set(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.release)
-
-    def release(self) -> None:
-        if turn := self._turn:
-            self._turn = None
-            turn.release()
-
-
-@contextlib.asynccontextmanager
-async def _in_start_order(turn: asyncio.Lock) -> AsyncIterator[None]:
-    """Delays the next tool's thread until this one has made a call.
-
-    A replay can tell identical calls apart only by their order, so threads must start in the model's order.
-    """
-    starting: Any = StartingCaller(*in_workflow("A tool"))
-    await turn.acquire()
-    starting.counted = counted = _LockRelease(turn)
-    try:
-        with PlaceSwitch(starting):
-            yield
-    finally:
-        counted.release()
