@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -5,7 +6,7 @@ import pytest
 
 import waypost
 
-from support import shop
+from support import refunds, shop
 from support.programs import NO_OPTIONS, awaited, program
 from support.project import KILLED
 from support.shop import sql
@@ -210,3 +211,17 @@ def test_a_guard_that_would_check_nothing_lets_nothing_through(project, write, g
         project.call()
     gc.collect()
     assert notes("bank") == []
+
+
+def test_no_report_shows_a_read_in_its_stored_form(sync_project):
+    async def read_and_pay(is_clear, pay):
+        await is_clear()
+        await pay(1)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback((made := refunds.Shop(sync_project)).stop)
+        made.write(read_and_pay)
+        sync_project.call()
+    with sync_project.client() as client:
+        assert 'orders.read(key=1) -> {"id": 1, "disputed": 0,' in client.explain("r").to_text()
+        assert client.brief("r") == "Run r (main) is completed.\n\nDone; do not repeat:\n- pay(order_id=1) -> 1"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from waypost._errors import UsageError
 from waypost._journal import tokens
-from waypost._journal.documents import detail_of, error_of, error_text, previews, tree_of
+from waypost._journal.documents import detail_of, error_of, error_text, previews, result_of, tree_of
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, failures_of
 from waypost._journal.states import ERRORS, UNSENT, UNSETTLED, Kind, State, Status
@@ -61,7 +61,7 @@ def _lines(calls: Sequence[Call], width: int, outcome_width: int) -> list[str]:
             line += f": {error_text(call.outcome, call)[: max(outcome_width, 80)]}"
             line += f" ({len(failures)} tries)" if len(failures := failures_of(call)) > 1 else ""
         elif call.state is State.DONE and outcome_width and call.outcome:
-            line += f" -> {preview(tree_of(call.outcome), outcome_width)}"
+            line += f" -> {preview(result_of(call), outcome_width)}"
         elif call.state in UNSENT:
             line += ": approved, and not sent yet" if call.state is State.APPROVED else ": awaits approval"
         lines.append(printable(line))
