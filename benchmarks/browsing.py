@@ -169,7 +169,9 @@ def main():
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory())))
-        os.environ["WAYPOST_STORE"] = stack.enter_context(servers.Postgres()).url() if options.postgres else "state.db"
+        os.environ["WAYPOST_STORE"] = (
+            stack.enter_context(servers.Postgres(directory="/var/tmp")).url() if options.postgres else "state.db"
+        )
         if options.encrypted:
             os.environ["WAYPOST_KEYS"] = waypost.Client.new_key()
         measure(fill(options.runs, options.calls), options.calls)

@@ -2,7 +2,6 @@ import compileall
 import gc
 import os
 import secrets
-import shutil
 import signal
 import sys
 
@@ -26,8 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     # Every commit to SQLite waits for the disk. No test cuts the power, so memory will do where there is enough of it.
-    if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30:
-        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+    if memory := servers.in_memory():
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", memory)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,6 +37,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 
@@ -71,7 +71,7 @@ def scratch_directory(tmp_path, monkeypatch, pytestconfig):
 def postgres():
     """A server that tests share, and so must not stop."""
     servers.need("postgres")
-    with servers.Postgres(settings={"max_connections": 300}) as server:
+    with servers.Postgres(settings={"max_connections": 300, "autovacuum": "off"}) as server:
         yield server
 
 

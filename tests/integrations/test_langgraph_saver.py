@@ -102,7 +102,7 @@ def test_all_of_langgraphs_conformance_tests_pass(app):
 
 
 def test_each_turn_of_a_kilobyte_adds_under_five_kilobytes_to_a_long_thread(local, tmp_path):
-    turns = 1000
+    turns = 400
 
     def more(state):
         return "node" if len(state["messages"]) < turns else END

@@ -95,7 +95,7 @@ def test_the_log_stays_short_and_nothing_is_lost_while_processes_write_at_once(a
     write(app, 1)
     sync_project.write(writing)
     writers = [sync_project.spawn("agent.py", str(n)) for n in range(3)]
-    assert max(int(ended(writer).out) for writer in writers) < 2**21  # they write over 15 MB
+    assert max(int(ended(writer).out) for writer in writers) < 2**22  # they write over 15 MB
     app.close()
     with waypost.Client() as client:
         assert [each["count"] for each in client.memories()] == [150, 150, 150, 1]

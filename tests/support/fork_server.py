@@ -7,6 +7,7 @@ id and later its exit code. A MODULE that ends in `.*` stands for a package and 
 """
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -47,6 +48,7 @@ def preload(names):
     pydantic.TypeAdapter(Annotated[int, pydantic.Field(ge=0), pydantic.AfterValidator(int)])
     assert threading.active_count() == 1, "A fork would leave the other threads behind, and keep their locks."
     gc.freeze()  # A collection in a child would otherwise copy every page.
+    gc.set_threshold(20_000)
     gc.enable()
 
 
@@ -62,38 +64,45 @@ def spare(modules):
 
 def serve(control):
     """Returns a request in each process that is to run one, and None in the server once the tests have ended."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Leaves no zombies.
+    reports = {}
+
+    def report_exits(*_):
+        with sigchld_held():
+            while reports and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                with contextlib.suppress(ConnectionError), open(reports.pop(ended[0]), "wb") as report:
+                    report.write(b"%11d" % os.waitstatus_to_exitcode(ended[1]))
+
+    signal.signal(signal.SIGCHLD, report_exits)
     while True:
         first, descriptors, _, _ = socket.recv_fds(control, 1, 4)
         if not first:
             return None
         with control.makefile("rb") as rest:
             request = json.loads(first + rest.readline())
-        if os.fork() == 0:
-            control.close()
-            *streams, report = descriptors
-            fork_and_report(streams, report, request["new_session"])
-            adopt(request, streams)
-            return request
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-
-def fork_and_report(streams, report, new_session):
-    """Returns only in the child. The parent stays to wait for it, since no other process can learn its exit code."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if (pid := os.fork()) == 0:
-        if new_session:
-            os.setsid()
-        os.write(report, b"%11d" % os.getpid())
-        os.close(report)
-        return
-    try:
+        *streams, report = descriptors
+        with sigchld_held():
+            if (pid := os.fork()) == 0:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                control.close()
+                if request["new_session"]:
+                    os.setsid()
+                os.write(report, b"%11d" % os.getpid())
+                for descriptor in (report, *reports.values()):
+                    os.close(descriptor)
+                adopt(request, streams)
+                return request
+            reports[pid] = report
         for descriptor in streams:
             os.close(descriptor)
-        os.write(report, b"%11d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+@contextlib.contextmanager
+def sigchld_held():
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    try:
+        yield
     finally:
-        os._exit(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def adopt(request, streams):

@@ -29,6 +29,7 @@ TESTS = Path(__file__).parents[1]
 _ALWAYS = (
     *("waypost._cli.*", "waypost._client", "waypost._app.services", "waypost._context.*", "waypost._operations.*"),
     *("waypost._store.sqlite.*", "waypost._store.postgres.*", "waypost._memory.facts", "support.world"),
+    "waypost._cli.views.*",
     *("waypost._views.admin", "waypost._views.maintain.*", "waypost._views.model.*", "waypost._views.read.*"),
     *("jsonschema", "rich.console", "rich.table"),
 )

@@ -28,6 +28,7 @@ import ast
 import copy
 import functools
 import inspect
+import pickle
 import re
 import symtable
 from pathlib import Path
@@ -85,14 +86,16 @@ def script(part, **blanks):
 
 
 def _unparse(statements):
-    return "".join(f"{ast.unparse(ast.fix_missing_locations(statement))}\n" for statement in statements)
+    return "".join(f"{ast.unparse(statement)}\n" for statement in statements)
 
 
 def _check(source, declared, blanks):
     """Catches what the linter cannot: a parameter that nothing defines, and a blank that no part has."""
     assert not (unknown := blanks.keys() - declared), f"The program has no blank named {sorted(unknown)}."
-    defined = {name for statement in ast.parse(PRELUDE + source).body for name in _bound_by(statement)}
-    missing = (_globals_in(source) & declared) - defined - vars(world).keys()
+    symbols = symtable.symtable(PRELUDE + source, "agent.py", "exec").get_symbols()
+    defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    missing = declared - defined - vars(world).keys()
+    missing = missing and missing & _globals_in(source)
     assert not missing, f"Nothing in the program defines or fills {sorted(missing)}."
 
 
@@ -105,7 +108,7 @@ class _Renderer:
 
     def part(self, part):
         if isinstance(part, Path):
-            body = copy.deepcopy(_parse(str(part)).body)
+            body = ast.parse(part.read_text()).body
             names = {name for statement in body for name in _bound_by(statement) if name.isupper()}
             self.declared |= names
             body = self._fill(body, {name: self._blanks[name] for name in names & self._blanks.keys()})
@@ -164,7 +167,7 @@ class _Renderer:
 
     def _read(self, function):
         """The function's syntax tree. What it uses from around it is copied into the program."""
-        node, names = _find(function.__code__)
+        pickled, names = _find(function.__code__)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for name in sorted(names | cells.keys()):
             if name not in cells:
@@ -173,7 +176,7 @@ class _Renderer:
                 self._need(f"import {value.__name__} as {name}")
             elif value is not function and (source := ast.unparse(self.value(value))) != name:
                 self._need(f"{name} = {source}")
-        return copy.deepcopy(node)
+        return pickle.loads(pickled)
 
     def _copy(self, name, file):
         """Copies the statements that define a name at the top level of a file."""
@@ -187,9 +190,9 @@ class _Renderer:
                     statement.names = [alias for alias in statement.names if name in _bound_by(alias)]
                     self._need(ast.unparse(statement))
             else:
-                for used in sorted(_globals_in(ast.unparse(statement))):
+                for used in sorted(_globals_in(_source_of(statement))):
                     self._copy(used, file)
-                self._need(ast.unparse(statement))
+                self._need(_source_of(statement))
 
     def _need(self, source):
         if source not in self._copied:
@@ -243,6 +246,9 @@ def _parse(file):
     return ast.parse(Path(file).read_text(), file)
 
 
+_source_of = functools.cache(ast.unparse)
+
+
 @functools.cache
 def _top_level(file):
     statements = {}
@@ -258,7 +264,7 @@ def _find(code):
 
 @functools.cache
 def _find_at(file, line, name, positions):
-    """The node that a code object was compiled from, and the global names that its body uses."""
+    """The node that a code object was compiled from, pickled for quick copies, and the global names that it uses."""
 
     def fit(node):
         """Tells apart the lambdas on a line: the right one is the smallest whose body has all the instructions."""
@@ -266,17 +272,23 @@ def _find_at(file, line, name, positions):
         inside = sum(start <= (a, c) and (b, d) <= end for a, b, c, d in positions if d)
         return inside, start
 
-    found = [
-        node
-        for node in ast.walk(_parse(file))
-        if isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef)
-        and getattr(node, "name", "<lambda>") == name
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == line
-    ]
+    found = _functions(file)[line, name]
     node = max(found, key=fit) if name == "<lambda>" else found[0]
-    return node, _globals_in(ast.unparse(node))
+    return pickle.dumps(node), _globals_in(ast.unparse(node))
 
 
+@functools.cache
+def _functions(file):
+    """By first line and name."""
+    found = {}
+    for node in ast.walk(_parse(file)):
+        if isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
+            line = [*getattr(node, "decorator_list", ()), node][0].lineno
+            found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)
+    return found
+
+
+@functools.cache
 def _globals_in(source):
     tables, names = [symtable.symtable(source, "agent.py", "exec")], set()
     for table in tables:

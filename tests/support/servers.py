@@ -1,8 +1,11 @@
 """Real PostgreSQL and PgBouncer servers for tests and benchmarks, each on a loopback port of its own."""
 
 import atexit
+import base64
 import contextlib
 import functools
+import hashlib
+import hmac
 import os
 import pwd
 import secrets
@@ -32,6 +35,11 @@ while read line; do last=$line; done
 [ -z "$last" ] || { kill $last 2> /dev/null; sleep 1; }
 rm -rf "$0"
 """
+
+
+def in_memory():
+    """A folder whose files cost no disk, or None if there is none with room to spare."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4 * 2**30 else None
 
 
 class Missing(Exception):
@@ -101,6 +109,15 @@ def _free_port():
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
+
+
+def _scram_verifier(password):
+    """With one iteration, where PostgreSQL's own 4,096 would cost each connection more than most tests' queries do."""
+    salt = secrets.token_bytes(16)
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, 1)
+    client_key, server_key = (hmac.digest(salted, name, "sha256") for name in (b"Client Key", b"Server Key"))
+    parts = (base64.b64encode(part).decode() for part in (salt, hashlib.sha256(client_key).digest(), server_key))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 def _living():
@@ -243,13 +260,14 @@ class Postgres(_Server):
     _STOP, _ABORT = signal.SIGINT, signal.SIGQUIT
 
     def __init__(self, fsync=False, settings=None, directory=None, build="postgres"):
-        super().__init__(secrets.token_hex(12), directory)
+        super().__init__(secrets.token_hex(12), directory or (None if fsync else in_memory()))
         self._programs = find(build).parent
         self._primary = None
         self._settings = {
             "listen_addresses": "127.0.0.1",
             "unix_socket_directories": "",
             "fsync": fsync,
+            "wal_init_zero": fsync,
             "wal_keep_size": "256MB",  # Lets a standby that was down catch up.
             **(settings or {}),
         }
@@ -294,7 +312,7 @@ class Postgres(_Server):
         if self._primary:
             self._run("pg_basebackup", "--dbname", self._primary.url(), "--write-recovery-conf", "--checkpoint=fast")
         else:
-            self._write("password", self.password)
+            self._write("password", _scram_verifier(self.password))
             self._run("initdb", "--username=postgres", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8")
         with open(self.directory / "data/postgresql.conf", "a") as file:
             for name, value in self._settings.items():

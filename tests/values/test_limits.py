@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 import waypost
-from waypost._values import blobs
+from waypost._values import blobs, encoding
 from waypost._values.codec import Codec
 from waypost._values.encoding import Encoder, Purpose
 
@@ -91,10 +91,17 @@ def app():
     app.close()
 
 
+@pytest.fixture
+def low_limit(monkeypatch):
+    """An eighth of the real limit, which is slow to reach while every allocation is traced."""
+    monkeypatch.setattr(encoding, "MAX_BYTES", blobs.MAX_BYTES // 8)
+    monkeypatch.setattr(encoding, "_EXACT_BELOW", blobs.MAX_BYTES // 8 - encoding._ROUGH_BYTES)
+
+
 @pytest.mark.parametrize("kind", HUGE)
-def test_every_kind_of_value_is_counted(app, kind):
+def test_every_kind_of_value_is_counted(app, kind, low_limit):
     value = HUGE[kind]()
-    with little_memory(), pytest.raises(waypost.Unstorable, match="larger than the limit"):
+    with little_memory(25), pytest.raises(waypost.Unstorable, match="larger than the limit"):
         app._home.codec.store(value, "result")
 
 
@@ -137,7 +144,7 @@ def with_attributes(**attributes):
         lambda: with_attributes(rows=HUGE["decimals"](), code=7),
     ],
 )
-def test_an_error_is_stored_without_its_huge_parts(make):
+def test_an_error_is_stored_without_its_huge_parts(make, low_limit):
     codec, error = Codec(), make()
     with little_memory():
         again = codec.load_error(codec.store_error(error))
