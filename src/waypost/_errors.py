@@ -78,6 +78,21 @@ class OutOfTurns(WaypostError):
     """A tool loop has used its `max_turns`. The conversation is valid, and the loop can be called again."""
 
 
+class TurnFailed(WaypostError):
+    """A model's turn did not finish, so none of its tools ran and its text is no answer.
+
+    `reason` is the provider's own word for it. `outcome` is `refused`, `cut_off`, `failed`, `unknown`, `window_full`,
+    `interrupted` or `invalid`. `status_code` and `body` are those of the equivalent HTTP error, if there is one.
+    """
+
+    def __init__(self, message: str, reason: str | None = None, outcome: str = "failed") -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.outcome = outcome
+        self.status_code: int | None = None
+        self.body: Any = None
+
+
 class BreakerOpen(WaypostError):
     """A step was not tried, as its breaker is open."""
 
