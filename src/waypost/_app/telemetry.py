@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import re
 import threading
 import time
 import weakref
@@ -11,9 +12,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from hashlib import blake2b
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry import context, metrics, trace
-from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags
+from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 
 from waypost._app import gauges
 from waypost._app.gauges import Gauge, Measure
@@ -29,12 +31,47 @@ from waypost._values.credentials import ABSENT
 
 _OPERATION = "gen_ai.operation.name"
 _BUCKETS_SECONDS = [0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 25, 100]
+_MODEL_ATTRIBUTES = {
+    "provider": "gen_ai.provider.name",
+    "model": "gen_ai.request.model",
+    "response_model": "gen_ai.response.model",
+    "response_id": "gen_ai.response.id",
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "google-gla": "gcp.gemini",
+    "google-vertex": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+"""The conventions' names for the providers that libraries call something else."""
+_MODEL_STEP = re.compile(r".+\.model|.+\.summary\.(openai-.+|anthropic)|openai_agents\.stream")
+"""The names of the steps in which a tool loop or an integration asks a model."""
 
 
 def is_set_up() -> bool:
     """Whether the program has configured an OpenTelemetry provider."""
     providers = trace.get_tracer_provider(), metrics.get_meter_provider()
     return any(not type(each).__name__.lstrip("_").startswith(("Proxy", "NoOp")) for each in providers)
+
+
+def _model_attributes(reported: dict[str, Any]) -> dict[str, Any]:
+    """What a step has told `report_model`, in the terms of the GenAI conventions. They require a provider."""
+    provider = reported.get("provider", "unknown")
+    reported = reported | {"provider": _PROVIDERS.get(provider, provider)}
+    attributes = {name: reported[key] for key, name in _MODEL_ATTRIBUTES.items() if key in reported}
+    if "finish_reason" in reported:
+        attributes["gen_ai.response.finish_reasons"] = [reported["finish_reason"]]
+    with contextlib.suppress(ValueError):
+        if (url := urlsplit(reported.get("url", ""))).hostname:
+            port = url.port or (80 if url.scheme in ("http", "ws") else 443)
+            attributes |= {"server.address": url.hostname, "server.port": port}
+    return attributes
 
 
 class _Instruments:
@@ -150,6 +187,7 @@ class Telemetry:
         labels = {"waypost.status": status.value} | ({"waypost.reason": reason.value} if reason else {})
         span.set_attributes(labels)
         if status in (Status.FAILED, Status.BLOCKED):
+            span.set_attribute("error.type", (reason or status).value)
             span.set_status(StatusCode.ERROR)
         span.end()
         if status not in (Status.RUNNING, Status.QUEUED):
@@ -181,9 +219,11 @@ class _Call:
         self._labels = {"waypost.app": telemetry.app, "waypost.kind": role, "waypost.name": self._name}
         self._span: trace.Span = trace.INVALID_SPAN
         self._is_over = False
+        self._asks_model = role == "step" and bool(_MODEL_STEP.fullmatch(self._name))
         with telemetry.shield():
             attributes = self._labels | {"waypost.run.id": run_id}
-            self._span = telemetry.tracer.start_span(role, attributes=attributes)
+            kind = SpanKind.CLIENT if self._asks_model else SpanKind.INTERNAL  # a kind cannot be changed later
+            self._span = telemetry.tracer.start_span(role, kind=kind, attributes=attributes)
             if tries:
                 self._span.set_attribute("waypost.try", len(tries.failures) + 1)
             if role in ("step", "child"):  # show only the arguments that the journal stores
@@ -218,16 +258,18 @@ class _Call:
 
     def _end(self, outcome: Outcome) -> None:
         span, name, role = self._span, self._name, self._labels["waypost.kind"]
-        tokens = self._tries.tokens if self._tries else 0
+        tokens, model = (self._tries.tokens, self._tries.model) if self._tries else (0, {})
         if role in ("guard", "lookup"):
             span.update_name(f"{role} {name}")
+        elif role == "child":
+            span.update_name(f"invoke_workflow {name}")
+            span.set_attributes({_OPERATION: "invoke_workflow", "gen_ai.workflow.name": name})
+        elif self._asks_model or (role == "step" and (tokens or model)):
+            span.update_name(f"chat {model.get('model', name)}")
+            span.set_attributes({_OPERATION: "chat", **_model_attributes(model)})
         else:
-            is_model = role == "step" and (tokens or "model" in name.split(".")[1:])
-            operation = "invoke_workflow" if role == "child" else "chat" if is_model else "execute_tool"
-            span.update_name(f"{operation} {name}")
-            span.set_attribute(_OPERATION, operation)
-            if operation != "chat":
-                span.set_attribute("gen_ai.workflow.name" if role == "child" else "gen_ai.tool.name", name)
+            span.update_name(f"execute_tool {name}")
+            span.set_attributes({_OPERATION: "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.type": "function"})
         if tokens:
             span.set_attribute("waypost.tokens", tokens)
         if isinstance(outcome.error, Exception):  # record only the type, as the message may quote a payload

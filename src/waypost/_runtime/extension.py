@@ -56,7 +56,7 @@ from waypost._runtime.premises.premises import Unavailable, Unreadable
 from waypost._runtime.runs.runner import Runner
 from waypost._runtime.steps.builtin import Numbered, impure_call_error, prepared, recorded, uuid
 from waypost._runtime.steps.steps import StepCall
-from waypost._runtime.steps.tries import current_try, spend
+from waypost._runtime.steps.tries import current_try, report_model, spend
 from waypost._runtime.steps.unchanged import watched
 from waypost._store.interface import Transaction
 
@@ -108,6 +108,7 @@ __all__ = [
     "raise_pending_cancellation",
     "record_value",
     "recorded",
+    "report_model",
     "shares_store",
     "sleep",
     "spend",

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from waypost._journal.records import Failure
 from waypost._journal.states import Reason, Status
@@ -40,6 +40,7 @@ class Progress(Protocol):
     label: str
     failures: list[Failure]
     tokens: int
+    model: dict[str, Any]
 
 
 class Span(Protocol):

@@ -171,7 +171,7 @@ class StepCall:
             why = f"{call.name} (call {call.number}) is to be tried again"
             wait = Wait(Reason.TIMER, why, call.number, tries.failures[-1].due)
             await suspend.park(driver, execution, wait, self._caller)
-            tries.tokens, tries.cost = 0, Decimal(0)
+            tries.tokens, tries.cost, tries.model = 0, Decimal(0), {}
         await execution.stop_if_asked(driver)
         await claims.keep_to_budget(driver, execution, new_call=False)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
+from typing import Any
 
 from waypost._errors import BreakerOpen, UsageError
 from waypost._journal.premises import Read
@@ -43,6 +44,8 @@ class Tries:
     tokens: int = 0
     """What the current try has reported with `waypost.spend`, as is `cost`."""
     cost: Decimal = Decimal(0)
+    model: dict[str, Any] = field(default_factory=dict)
+    """What the current try has told `report_model`."""
     numbered: list[Callable[[Transaction, int], None]] = field(default_factory=list)
     """Work to commit with the record of each try, given its call number."""
     reads: list[Read] = field(default_factory=list)
@@ -153,3 +156,33 @@ def spend(*, tokens: int = 0, cost: float | Decimal = 0) -> None:
         return
     tries = _present("waypost.spend()")
     tries.tokens, tries.cost = tries.tokens + tokens, tries.cost + cost
+
+
+def report_model(
+    *,
+    provider: str | None = None,
+    model: str | None = None,
+    url: str | None = None,
+    response_model: str | None = None,
+    response_id: str | None = None,
+    finish_reason: str | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    cache_read_tokens: int | None = None,
+    cache_write_tokens: int | None = None,
+) -> None:
+    """Inside a step: describes its request to a model, for the step's span. It charges no budget, as `spend` does.
+
+    Give the provider, model and URL before sending, so that a failed try has them too, and the rest from the response.
+    Counts add up over the calls of one try. `input_tokens` includes those read from a cache or written to one.
+    """
+    here = context.place.get()
+    if not isinstance(here, context.Inside) or not isinstance(here.tries, Tries):
+        return
+    known = here.tries.model
+    words = {"provider": provider, "model": model, "url": url, "finish_reason": finish_reason}
+    words |= {"response_model": response_model, "response_id": response_id}
+    known.update({name: word for name, word in words.items() if word and isinstance(word, str)})
+    counts = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+    counts |= {"cache_read_tokens": cache_read_tokens, "cache_write_tokens": cache_write_tokens}
+    known.update({name: known.get(name, 0) + count for name, count in counts.items() if isinstance(count, int)})
