@@ -16,6 +16,7 @@ import psycopg
 import pytest
 
 from waypost._errors import SourceError, UsageError
+from waypost._store import addresses
 from waypost._views.sources.postgres import connection, source
 from waypost._views.sources.postgres.source import PostgresSource
 from waypost._views.sources.protocol import Change, Commit, Gap, Reached, Snapshot, Truncate
@@ -23,6 +24,7 @@ from waypost._views.sources.urls import source_at
 from waypost.testing._source_contract import Follower, SourceContract
 
 from support import servers
+from support.proxy import PLAIN, Proxy
 from support.relay import Relay
 
 BUILD = "postgres"
@@ -497,6 +499,17 @@ def test_a_pooler_is_refused(server):
     servers.need("pgbouncer")
     with servers.PgBouncer(server) as pooler, pytest.raises(SourceError, match="pooler"):
         PostgresSource(pooler.url()).describe([])
+
+
+def test_a_proxy_that_makes_up_process_ids_is_accepted(db):
+    db.sql("INSERT INTO items VALUES (1)")
+    with Proxy(db.server.port) as proxy:
+        follower = db.follow(url=(url := f"{db.server.url(db.name, port=proxy.port)}?{PLAIN}"))
+        db.sql("INSERT INTO items VALUES (2)")
+        assert changes(follower) == [Change("items", {"id": 2, "text": None})]
+        follower.stop()
+        with connection.Link(addresses.parse(url).server) as link:  # a snapshot looks for whom this id blocks
+            assert db.sql(f"SELECT datname FROM pg_stat_activity WHERE pid = {link.pid}") == [(db.name,)]
 
 
 def test_no_error_shows_a_password(server, relay):

@@ -12,7 +12,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from waypost._errors import StoreError
 from waypost._store import schema
 from waypost._store.addresses import Address, Server
 from waypost._store.interface import POSTGRES, Absent, Busy, Indigestible, Transaction, Work
-from waypost._store.postgres import failovers, user_connection
+from waypost._store.postgres import failovers, risks, user_connection
 from waypost._store.postgres.pipeline import Link, Rows, quoted
 from waypost._store.tables import restores
 
@@ -154,7 +154,7 @@ class Postgres:
         own = functools.partial(plain, enable_seqscan="off", jit="off")
         self._writer, self._readers, self._lenders = Pool(own, 1), Pool(own, _READERS), Pool(plain, _LENDERS)
         self._close = weakref.finalize(self, _close_all, self._writer, self._readers, self._lenders)
-        self._cluster, self._has_timelines = "", False
+        self._cluster, self._has_timelines, self._shows_recovery = "", False, False
         self._expected: str | None = None
         """What `failovers.watch` must find, once the store is set up."""
         self._patience_seconds = 0.0  # a server that is not there at the start is reported at once
@@ -174,6 +174,7 @@ class Postgres:
             raise Absent(f"There is no store at {self._address}; name one with --store or $WAYPOST_STORE.")
         self._cluster = self._answer_to(failovers.CLUSTER) or failovers.UNKNOWN
         self._has_timelines = self._answer_to(failovers.TIMELINE) != ""
+        self._shows_recovery = self._answer_to(failovers.HAS_CAUGHT_UP) != ""
         if version < len(schema.CHANGES):
             if not create:  # it is only read, through `older_formats.Older`
                 return False
@@ -200,7 +201,8 @@ class Postgres:
     def _notice(self, tx: Transaction) -> str:
         if self._cluster != failovers.UNKNOWN:  # the address may lead to another cluster by now
             (self._cluster,) = tx.execute(failovers.CLUSTER).fetchone()
-        return failovers.expected(failovers.notice(tx, self._cluster, self._has_timelines), self._cluster)
+        lineage = failovers.notice(tx, self._cluster, self._has_timelines, self._shows_recovery)
+        return failovers.expected(lineage, self._cluster)
 
     def _write_without_receipt(self, work: Work[T]) -> T:
         """For setting the store up, when the table of receipts may not exist yet."""
@@ -418,7 +420,7 @@ class Postgres:
         """The server's files and its log are out of our reach."""
 
     def examine(self) -> list[tuple[str, str]]:
-        return self.read(lambda tx: list(_risks(tx)))
+        return self.read(lambda tx: [("warning", text) for text in risks.warnings(tx, self._has_timelines)])
 
     def is_own(self, error: Exception) -> bool:
         return isinstance(error, psycopg.Error)
@@ -447,24 +449,3 @@ def _limits(idle_seconds: float) -> tuple[int, int]:
 def _close_all(*pools: Pool) -> None:
     for pool in pools:
         pool.close()
-
-
-def _risks(tx: Transaction) -> Iterator[tuple[str, str]]:
-    def setting(name: str) -> str:
-        return str(tx.execute("SELECT current_setting(?)", (name,)).fetchone()[0])
-
-    for name in ("fsync", "full_page_writes"):
-        if setting(name) == "off":
-            yield "warning", f"PostgreSQL has {name} off, so a power cut can lose or damage what it has confirmed."
-    if setting("autovacuum") == "off":
-        yield "warning", "PostgreSQL has autovacuum off, so the space of pruned records is not used again."
-    # A sender of logical replication has a database, and a standby's has none. Any user may see this much.
-    (standbys,) = tx.execute(
-        "SELECT count(*) FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datid IS NULL"
-    ).fetchone()
-    if standbys and (not setting("synchronous_standby_names") or setting("synchronous_commit") == "local"):
-        yield (
-            "warning",
-            "PostgreSQL replicates asynchronously, so a failover can lose commits, after which new effects wait for a "
-            "person to confirm that they were not sent; make a standby synchronous.",
-        )

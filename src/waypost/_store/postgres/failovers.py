@@ -19,7 +19,7 @@ _IS_SYNCHRONOUS = (
     "CAST(current_setting('synchronous_standby_names') != '' "
     "AND current_setting('synchronous_commit') != 'local' AS INTEGER)"
 )
-_HAS_CAUGHT_UP = (
+HAS_CAUGHT_UP = (
     "SELECT pg_last_wal_receive_lsn() IS NOT NULL AND NOT EXISTS "
     "(SELECT FROM pg_settings WHERE name ~ '^recovery_target(_lsn|_name|_time|_xid|)$' AND setting != '')"
 )
@@ -64,7 +64,7 @@ def expected(stored: str | None, cluster: str) -> str:
     return state if its_cluster == cluster else ""
 
 
-def notice(tx: Transaction, cluster: str, has_timelines: bool) -> str:
+def notice(tx: Transaction, cluster: str, has_timelines: bool, shows_recovery: bool) -> str:
     """Records the server as it is now, and a restore if commits may have been lost. Returns the new lineage."""
     stored = restores.lineage(tx)
     (state,) = tx.execute(f"SELECT {_state(has_timelines)}").fetchone()
@@ -74,7 +74,9 @@ def notice(tx: Transaction, cluster: str, has_timelines: bool) -> str:
         restores.mark(tx, "dump", with_tables=False)
     # A server that was recovered to an earlier point has a new timeline too, and has lost commits even if it was
     # synchronous.
-    elif old.timeline != new.timeline and not (old.synchronous == "1" and tx.execute(_HAS_CAUGHT_UP).fetchone()[0]):
+    elif old.timeline != new.timeline and not (
+        old.synchronous == "1" and shows_recovery and tx.execute(HAS_CAUGHT_UP).fetchone()[0]
+    ):
         restores.mark(tx, "failover")
     restores.set_lineage(tx, " ".join(new))
     return " ".join(new)

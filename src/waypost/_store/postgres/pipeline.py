@@ -16,6 +16,7 @@ from psycopg import pq
 from psycopg.adapt import Transformer
 
 from waypost._store.interface import REPEATABLE
+from waypost._store.postgres import connections
 
 _DEFAULTS = {
     "connect_timeout": "5",
@@ -133,8 +134,8 @@ class Link:
     """A connection that queues statements, and sends them together when a result is needed."""
 
     def __init__(self, conninfo: str, schema: str, **settings: str) -> None:
-        options: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(conninfo) | {"client_encoding": "UTF8"}
         try:
+            options = connections.parameters(conninfo, _DEFAULTS)
             self.connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
         except UnicodeError:
             raise psycopg.ProgrammingError("its host is not a possible name") from None
@@ -160,9 +161,8 @@ class Link:
         """
         try:
             pid, commit = self.execute("SELECT pg_backend_pid(), current_setting('synchronous_commit')").fetchone()
-            # A pooler reports a made-up process id when we connect. Behind one, no setting outlasts a transaction.
-            self.pooled = pid != self._raw.backend_pid
-            if not self.pooled:
+            self.pooled = connections.is_pooled(self.connection, pid, options)
+            if not self.pooled:  # behind a pooler, no setting outlasts a transaction
                 self._configure(_SESSION | settings, commit)
         except BaseException:
             self.close()

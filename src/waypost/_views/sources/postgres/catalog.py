@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from waypost._errors import SourceError
+from waypost._store.postgres import services
 from waypost._store.postgres.pipeline import quoted
 from waypost._views.encoding.collations import CITEXT
 from waypost._views.sources.postgres.connection import Link, literal
@@ -143,18 +144,24 @@ def check_server(link: Link) -> None:
     [(is_standby, level, role, database, may_replicate, may_create, zeros, functions)] = link.rows(_SERVER)
     if is_standby:
         raise SourceError("The source is a standby, which cannot take a barrier. Give the URL of its primary.")
-    fixes = [f"ALTER SYSTEM SET {name} = 10;  -- then restart the server" for name in zeros]
-    if level != "logical":
-        fixes.append("ALTER SYSTEM SET wal_level = logical;  -- then restart the server")
+    service = services.recognised(link.rows(services.ADMINS))
+    wanted = dict.fromkeys(zeros, "10") | ({} if level == "logical" else {"wal_level": "logical"})
+    fixes = [_setting_fix(name, value, service) for name, value in wanted.items()]
     if not may_replicate:
-        fixes.append(f"ALTER ROLE {role} REPLICATION;")
+        fixes.append(service.replication.format(role=role) if service else f"ALTER ROLE {role} REPLICATION;")
     if not may_create:
         fixes.append(f"GRANT CREATE ON DATABASE {database} TO {role};  -- for the publication")
     fixes += [f"GRANT EXECUTE ON FUNCTION {function} TO {role};" for function in functions]
     if fixes:
-        raise SourceError(
-            "\n  ".join([f"The database {database} cannot be captured yet. As a superuser, run:", *fixes])
-        )
+        who = f"a member of {service.admin}" if service else "a superuser"
+        raise SourceError("\n  ".join([f"The database {database} cannot be captured yet. As {who}, run:", *fixes]))
+
+
+def _setting_fix(name: str, value: str, service: services.Service | None) -> str:
+    if not service:
+        return f"ALTER SYSTEM SET {name} = {value};  -- then restart the server"
+    change = service.logical if name == "wal_level" else f"set {name} to {value}"
+    return f"-- On {service.name}, {change} in {service.settings}, and restart the server."
 
 
 def shape_of(link: Link, name: str) -> Shape:

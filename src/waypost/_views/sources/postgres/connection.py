@@ -10,6 +10,7 @@ from psycopg.adapt import Transformer
 
 from waypost._errors import SourceError
 from waypost._store.addresses import Server
+from waypost._store.postgres import connections
 
 SILENCE_SECONDS = 10.0
 _TICK_SECONDS = 0.1
@@ -61,8 +62,7 @@ class Link:
     def __init__(self, server: Server, **options: str) -> None:
         self._server = server
         try:
-            given: dict[str, Any] = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(server.conninfo) | options
-            given["client_encoding"] = "UTF8"
+            given: dict[str, Any] = connections.parameters(server.conninfo, _DEFAULTS) | options
             self._connection = psycopg.connect(**given, autocommit=True)
         except (psycopg.Error, UnicodeError) as error:
             raise SourceError(self._says("cannot be reached", error) + " Check the URL, and that it is up.") from None
@@ -70,18 +70,24 @@ class Link:
         self._silent_seconds = 0.0
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._raw.socket, selectors.EVENT_READ)
-        self.pid = self._raw.backend_pid
         self.version = self._raw.server_version
         try:
-            self._settle()
+            self.pid: int = self.rows("SELECT pg_backend_pid()")[0][0]
+            self._settle(given)
         except BaseException:
             self.close()
             raise
 
-    def _settle(self) -> None:
-        # A pooler invents the pid that it reports on connecting.
-        if self.rows("SELECT pg_backend_pid()") != [(self.pid,)]:
-            raise SourceError(f"{self._server.shown} is a connection pooler. Give the URL of PostgreSQL itself.")
+    def _settle(self, opened_with: dict[str, Any]) -> None:
+        try:
+            is_pooled = connections.is_pooled(self._connection, self.pid, opened_with)
+        except psycopg.Error as error:
+            raise self._lost(error) from None
+        if is_pooled:
+            raise SourceError(
+                f"{self._server.shown} is a connection pooler. Give the URL of PostgreSQL itself, which a managed "
+                "service may call its direct connection."
+            )
         pairs = ", ".join(f"('{name}', '{value}')" for name, value in _SESSION.items())
         self.rows(
             f"SELECT set_config(name, value, false) FROM (VALUES {pairs}) AS wanted (name, value) "
