@@ -9,15 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
 from uuid import UUID
 
 import pymysql
 import pytest
 
 from waypost._errors import SourceError
-from waypost._views.sources.mysql import source
+from waypost._views.sources.mysql import services, source
+from waypost._views.sources.mysql.binlog import Event
 from waypost._views.sources.mysql.source import MySQLSource
-from waypost._views.sources.mysql.transactions import truncated_table
+from waypost._views.sources.mysql.transactions import Transactions, truncated_table
 from waypost._views.sources.protocol import Change, Commit, Gap, Reached, Snapshot, Truncate
 from waypost.testing._source_contract import Follower, SourceContract
 
@@ -587,6 +589,128 @@ def test_what_the_log_does_not_tell_is_a_gap(db, statements, why):
 def test_only_a_statement_that_can_write_rows_is_a_gap(statement, is_gap):
     with pytest.raises(Gap, match="as a statement") if is_gap else contextlib.nullcontext():
         assert truncated_table(statement, "shop", [("shop", "t")], False) is None
+
+
+BEAT = "INSERT INTO mysql.rds_heartbeat2(id, value) values (1,1483041015005) ON DUPLICATE KEY UPDATE value = 7"
+LIMITED = "SET STATEMENT max_statement_time=60 FOR "
+
+
+@pytest.mark.parametrize("prefix", ["", LIMITED])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        BEAT,
+        "INSERT INTO mysql.rds_sysinfo(name, value) values ('innodb_txn_key','Thu Sep 19 19:38:23 UTC 2019')",
+        "DELETE FROM mysql.rds_sysinfo where name = 'innodb_txn_key'",
+        "DELETE FROM mysql.rds_monitor",
+        "UPDATE `mysql`.`rds_configuration` SET value = 24 WHERE name = 'it''s' AND value <> 1.5",
+        "INSERT INTO mysql.heartbeat(id, master_time) VALUE(1, UTC_TIMESTAMP(6)) ON DUPLICATE KEY UPDATE n = n + 1",
+        "/* rds internal mark */ insert into mysql.ha_health_check set id = 1",
+        "flush table",
+        "DROP /*!40005 TEMPORARY */ TABLE IF EXISTS `t`",
+        "ALTER TABLE other ADD x INT",
+        "# Dummy event",
+    ],
+)
+def test_a_services_housekeeping_is_no_gap(prefix, statement):
+    assert truncated_table(prefix + statement, "shop", [("shop", "t")], False) is None
+
+
+@pytest.mark.parametrize("prefix", ["", LIMITED])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"{BEAT} + shop.f()",
+        f"{BEAT} /*! + f() */",
+        f"{BEAT} + now ()",
+        f"{BEAT} + shop.now()",
+        f"{BEAT} + (SELECT n FROM v)",
+        f"{BEAT}; DELETE FROM t",
+        "INSERT INTO mysql.rds_heartbeat2 SELECT * FROM v",
+        r"INSERT INTO mysql.rds_sysinfo VALUES ('a\', ', f(), ') -- ')",
+        "UPDATE mysql.rds_heartbeat2, t SET v = 1",
+        "UPDATE mysql.rds_heartbeat2 JOIN t SET v = 1",
+        "DELETE FROM mysql.rds_monitor, t USING mysql.rds_monitor JOIN t",
+        "/*!DELETE FROM t WHERE 1 IN (SELECT 1 */ DELETE FROM mysql.rds_monitor",
+        "DELETE FROM rds_monitor",
+        "DELETE FROM MYSQL.rds_monitor",
+        "DELETE FROM mysql.rds_anything",
+        "DELETE FROM mysql.heartbeat",
+        "DELETE FROM t WHERE v = 'mysql.rds_monitor'",
+        "ALTER TABLE t ADD x INT",
+        "SET STATEMENT sql_mode='' FOR DELETE FROM mysql.rds_monitor",
+    ],
+)
+def test_what_only_looks_like_housekeeping_is_a_gap(prefix, statement):
+    with pytest.raises(Gap):
+        truncated_table(prefix + statement, "shop", [("shop", "t"), ("mysql", "heartbeat")], False)
+
+
+@pytest.mark.parametrize("kind", [100, 101])
+def test_auroras_own_events_are_skipped_because_they_are_flagged_as_ignorable(kind):
+    transactions = Transactions(SimpleNamespace(shapes={}), {}, None, str)
+    assert list(transactions.read(Event(kind, 0x80, b""))) == []
+    with pytest.raises(Gap, match="unknown type"):
+        list(transactions.read(Event(kind, 0, b"")))
+
+
+@on_both
+def test_the_heartbeat_of_rds_causes_no_snapshot(db):
+    db.sql("CREATE TABLE mysql.rds_heartbeat2 (id INT PRIMARY KEY, value BIGINT)")
+    db.cleanup.callback(db.sql, "DROP TABLE mysql.rds_heartbeat2")
+    with pytest.raises(pymysql.Error, match="system tables"):
+        db.sql("CREATE TRIGGER mysql.t AFTER INSERT ON mysql.rds_heartbeat2 FOR EACH ROW SET @n = 1")
+    follower = db.follow()
+    db.sql(f"SET binlog_format = STATEMENT; {BEAT}; USE mysql; DELETE FROM rds_heartbeat2")
+    if isinstance(db.server, MariaDB):
+        db.sql(f"SET binlog_format = STATEMENT; {LIMITED}{BEAT}; {LIMITED}flush table")
+    db.sql("INSERT INTO items VALUES (1, '')")
+    assert changes(follower) == [Change("items", {"id": 1, "text": ""})]
+    db.sql("CREATE FUNCTION f() RETURNS INT DETERMINISTIC BEGIN DELETE FROM items; RETURN 1; END")
+    db.sql("SET binlog_format = STATEMENT; INSERT INTO mysql.rds_heartbeat2 VALUES (2, f())")
+    assert_gap(follower, "as a statement")
+
+
+@pytest.mark.parametrize(
+    ("basedir", "version", "name"),
+    [
+        ("/rdsdbbin/mysql-8.0.36.R2/", "8.0.36", "Amazon RDS"),
+        ("/rdsdbbin/oscar-8.0.mysql_aurora.3.05.2/", "8.0.32", "Amazon Aurora"),
+        ("/usr/", "8.0.31-google", "Cloud SQL"),
+        ("/usr/", "8.0.42-azure", "Azure"),
+        ("/usr/", "8.4.0", None),
+    ],
+)
+def test_a_service_is_recognised(basedir, version, name):
+    assert getattr(services.recognised(basedir, version), "name", None) == name
+
+
+def test_advice_on_rds_names_what_its_users_can_change(db, monkeypatch, caplog):
+    monkeypatch.setattr(services, "recognised", lambda *_: services.RDS)
+    follower = db.follow()
+    assert caplog.text == ""
+    db.sql("CREATE TABLE mysql.rds_configuration SELECT 'binlog retention hours' AS name, NULLIF(1, 1) AS value")
+    db.cleanup.callback(db.sql, "DROP TABLE mysql.rds_configuration; SET GLOBAL binlog_format = ROW")
+    db.source().describe(["items"])
+    assert "CALL mysql.rds_set_configuration" in caplog.text
+    follower.stop()
+    [(first, *_), *_] = db.sql("SHOW BINARY LOGS")
+    with pytest.raises(Gap, match="rds_set_configuration"):
+        follower.resume(f"{int(first.rpartition('.')[2]) - 1}:4:0:0")
+        follower.catch_up()
+    db.sql("SET GLOBAL binlog_format = MIXED")
+    assert "set binlog_format to 'ROW' (it is MIXED) in the parameter group" in refusal(db.source())
+
+
+@on_mysql
+def test_rights_that_come_from_a_role_are_enough(db):
+    """As those of the first user on RDS and Cloud SQL do. It has no SUPER."""
+    user = f"u{secrets.token_hex(4)}"
+    db.sql(
+        f"""CREATE ROLE r{user}; GRANT SELECT, RELOAD, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO r{user};
+        CREATE USER {user} IDENTIFIED BY 'password' DEFAULT ROLE r{user}; INSERT INTO items VALUES (1, '')"""
+    )
+    assert len(db.follow(source=MySQLSource(db.server.url(db.name, user, "password"))).rows["items"]) == 1
 
 
 @on_mysql

@@ -151,7 +151,9 @@ class Binlog:
             code = int.from_bytes(packet[1:3], "little") if is_error else None
             text = packet[9:].decode(errors="replace") if is_error else "it has stopped sending its log"
             if code == _CANNOT_SERVE:
-                raise self._lost(text)
+                service = self._connection.service
+                advice = f" {service.name} may have deleted it. {service.retention}" if service else ""
+                raise Gap(f"{self._lost(text)}{advice}")
             raise self._connection.failure(code, text, "REPLICATION SLAVE ON *.*")
         event = packet[1:]
         kind, end, flags = _HEADER.unpack_from(event)

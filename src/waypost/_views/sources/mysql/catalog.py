@@ -1,11 +1,13 @@
 """Checks a server's settings, and describes the captured tables and the tables that cascade into them."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from waypost._errors import SourceError
+from waypost._views.sources.mysql import services
 from waypost._views.sources.mysql.connection import Connection, Failure, quoted
 from waypost._views.sources.mysql.values import CODECS, Column, from_text, selected
 from waypost._views.sources.protocol import Row, Table
@@ -59,22 +61,43 @@ def check_server(connection: Connection) -> None:
     found = {row[0]: row[1] for row in rows}
     if "binlog_row_metadata" not in found:
         raise SourceError(f"The server at {connection.address} is too old. Upgrade to MySQL 8.0 or MariaDB 10.5.")
+    service = connection.service
     fixes = [
-        f"Run SET GLOBAL {name} = '{value}'; (it is {found[name]}), and put that in its configuration file too."
+        f"On {service.name}, set {name} to '{value}' (it is {found[name]}) in {service.settings}."
+        if service
+        else f"Run SET GLOBAL {name} = '{value}'; (it is {found[name]}), and put that in its configuration file too."
         for name, value in _NEEDED.items()
         if found.get(name, value) != value
     ]
     if found["log_bin"] != "ON":
-        fixes.append("Restart it with --log-bin.")
+        fixes.append(connection.how_to_log)
     elif any(connection.status()[2:4]):  # these filters use a session's current database, so they can hide any TRUNCATE
         fixes.append("Restart it without --binlog-do-db and --binlog-ignore-db.")
     may_be_replica = found.get("gtid_slave_pos", True)
     if may_be_replica and found["log_bin"] == "ON" and "ON" not in map(found.get, others[1:3]):
-        fixes.append("Restart it with --log-slave-updates, so that it logs what it gets from a primary.")
+        how = f"Turn on log_replica_updates in {service.settings}" if service else "Restart it with --log-slave-updates"
+        fixes.append(f"{how}, so that it logs what it gets from a primary.")
     if fixes:
         raise SourceError(
             "\n  ".join([f"The server at {connection.address} does not log everything that a capture needs.", *fixes])
         )
+    if service in (services.RDS, services.AURORA) and _keeps_no_log(connection):
+        logging.getLogger("waypost").warning(
+            "The server at %s deletes its binary log as soon as it can, so a long snapshot or a pause of the "
+            "maintainer causes a new snapshot. %s",
+            connection.address,
+            services.RDS.retention,
+        )
+
+
+def _keeps_no_log(connection: Connection) -> bool:
+    try:
+        hours = connection.ask("SELECT value FROM mysql.rds_configuration WHERE name = 'binlog retention hours'")
+    except Failure as failure:
+        if failure.code not in (1142, 1146):  # a capture needs no right to that table
+            raise
+        return False
+    return hours == [[""]]
 
 
 class Catalog:

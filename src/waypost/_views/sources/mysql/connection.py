@@ -17,6 +17,7 @@ from pymysql.constants import COMMAND
 from pymysql.cursors import SSCursor
 
 from waypost._errors import SourceError
+from waypost._views.sources.mysql import services
 
 Place: TypeAlias = tuple[int, int]
 """The number of a binary log file, and an offset in it."""
@@ -83,10 +84,14 @@ class Connection:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             self.ask(f"SET {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
-            ((account, folds_case),) = self.ask("SELECT CURRENT_USER(), @@lower_case_table_names")
+            ((account, folds_case, basedir, version),) = self.ask(
+                "SELECT CURRENT_USER(), @@lower_case_table_names, @@basedir, @@version"
+            )
             undo.pop_all()
         self.account = "@".join(map(quoted, account.rsplit("@", 1)))
         self._folds_case = folds_case != "0"
+        self.service = services.recognised(basedir, version)
+        self.how_to_log = self.service.logging if self.service else "Restart it with --log-bin."
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +152,7 @@ class Connection:
             self._status = "SHOW MASTER STATUS"  # the statement's name before MySQL 8.2
             return self.status()
         if not rows:
-            raise SourceError(f"The server at {self.address} keeps no binary log. Restart it with --log-bin.")
+            raise SourceError(f"The server at {self.address} keeps no binary log. {self.how_to_log}")
         return rows[0]
 
     def end_of_log(self) -> Place:

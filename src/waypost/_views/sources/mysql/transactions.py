@@ -12,6 +12,7 @@ from waypost._views.sources.mysql.binlog import DELETES, FORMAT, INSERTS, UPDATE
 from waypost._views.sources.mysql.cascades import Cascades
 from waypost._views.sources.mysql.catalog import Catalog, Name
 from waypost._views.sources.mysql.connection import quoted
+from waypost._views.sources.mysql.services import housekeeping_table
 from waypost._views.sources.protocol import Change, Gap, Row, Truncate
 
 _FLAGS = re.IGNORECASE | re.DOTALL | re.VERBOSE
@@ -20,13 +21,16 @@ _SPACE = r"(?: \s | /\*M?!\d* | \*/ | /\*(?!M?!).*?\*/ | (?:--\s|\#)[^\n]* )"
 _WORD = re.compile(rf"{_SPACE}*+ ( `(?:[^`]|``)*+` | [\w$]+ | . )", _FLAGS)
 _INERT = re.compile(rf"""{_SPACE} | '[^']*' | "[^"]*" | `[^`]*`""", _FLAGS)
 _HARMLESS = re.compile(
-    r"""(GRANT | REVOKE | FLUSH | OPTIMIZE | SET\ PASSWORD | SET\ DEFAULT\ ROLE
+    r"""(GRANT | REVOKE | FLUSH | OPTIMIZE | SET\ PASSWORD | SET\ DEFAULT\ ROLE | DROP\ TEMPORARY\ TABLES?
     | ANALYZE\ (NO_WRITE_TO_BINLOG\ |LOCAL\ )?TABLES?
     | ALTER\ (DATABASE|SCHEMA) | CREATE\ (DATABASE|SCHEMA|INDEX|UNIQUE\ INDEX)
     | (CREATE|CREATE\ OR\ REPLACE|ALTER|DROP|RENAME)
       \ (ALGORITHM|DEFINER|EVENT|FUNCTION|PROCEDURE|ROLE|TRIGGER|USER|VIEW))\ """,
     _FLAGS,
 )
+_TIMEOUT = r"\s*+ (?:max_statement_time | (?:innodb_)?lock_wait_timeout) \s*+ = \s*+ [\d.]++ \s*+"
+_TIME_LIMITS = re.compile(rf"(?: \s*+ SET \s++ STATEMENT \s {_TIMEOUT} (?: , {_TIMEOUT} )*+ FOR \s )++", _FLAGS)
+"""RDS for MariaDB puts this before its own statements. Other settings could change what a statement means."""
 _DEFINITIONS = ("ALTER", "CREATE", "DROP", "RENAME", "REPAIR", "TRUNCATE")
 
 _QUERY, _XID, _TABLE_MAP, _XA_PREPARE, _PARTIAL_UPDATE, _MARIADB_GTID = 2, 16, 19, 38, 39, 162
@@ -191,9 +195,14 @@ class Transactions:
 
 def truncated_table(text: str, database: str, tables: Collection[Name], is_temporary: bool) -> Name | None:
     """Returns which of `tables` the statement truncates, if any. Raises Gap if it may change one in another way."""
+    limits = _TIME_LIMITS.match(text)
+    if limits and not truncated_table(text[limits.end() :], database, tables, is_temporary):
+        return None
+    if (own := housekeeping_table(text, database)) and own not in tables:
+        return None
     words = _first_words(text)
     head = " ".join(words).upper() + " "
-    if _HARMLESS.match(head) or (head.startswith("DROP INDEX ") and "PRIMARY" not in head):
+    if not words or _HARMLESS.match(head) or (head.startswith("DROP INDEX ") and "PRIMARY" not in head):
         return None
     verb = head.partition(" ")[0]
     is_query = re.match(r"CREATE (OR REPLACE )?(TEMPORARY )?TABLE ", head) and _has_query(text)
