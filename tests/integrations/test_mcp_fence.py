@@ -12,6 +12,7 @@ from mcp import MCPError
 
 from waypost._errors import UsageError
 from waypost.integrations.mcp._fence import survey
+from waypost.integrations.mcp._process import Process
 from waypost.integrations.mcp._rules import Rules
 
 from support.mcp_client import client_of
@@ -298,7 +299,6 @@ def test_all_else_passes_unchanged_and_no_call_goes_round_the_ledger(project):
         assert talk(fence, line.encode()) == line.encode()
     assert json.loads(talk(fence, b"{not json\n"))["error"]["code"] == -32700
     assert "batch" in json.loads(talk(fence, [request(1)]))[0]["error"]["message"]
-    assert "task" in json.loads(talk(fence, request(2, task={})))["error"]["message"]
     assert json.loads(talk(fence, request(3, name="Pay")))["result"]["isError"]
     assert "object" in json.loads(talk(fence, request(4, arguments=[])))["error"]["message"]
     over = ended(fence, stdin=json.dumps(request(None)).encode())
@@ -352,7 +352,7 @@ def test_questions_of_the_server_and_a_cancellation_that_crosses_the_reply_make_
 def test_a_mistake_in_the_file_is_named(rule, words):
     configure(rule)
     with pytest.raises(UsageError) as refused:
-        survey(Rules("fence.toml"), BANK)
+        survey(Rules("fence.toml"), Process(BANK))
     assert words in str(refused.value)
 
 

@@ -2,16 +2,20 @@
 
 import asyncio
 import os
+import re
 import sys
 
+import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
 
 import waypost
 
 from support import shop
 from support.mcp_client import client_of
 from support.programs import program
+from support.project import ended
 
 SERVE = ["-m", "waypost", "mcp", "serve", "agent.py"]
 
@@ -127,3 +131,49 @@ def test_a_name_that_two_apps_have_is_refused(sync_project):
     sync_project.load(two_apps)
     refused = sync_project.waypost("mcp", "serve", "agent.py", "--write-memory", "facts:notes", exits=2)
     assert "each have a memory named facts" in refused.err
+
+
+def test_over_http_a_token_gets_what_its_role_and_limits_allow(sync_project, agent):
+    with sync_project.client() as admin:
+        viewer, operator = (admin.create_token(role, role=role) for role in ("viewer", "operator"))
+        limited = admin.create_token("limited", role="operator", memories=[["facts", "users", "ann"]])
+    options = ["--view", "orders", "--run", "ann", "--memory", "facts:users/ann", "--write-memory", "facts:notes"]
+    server = sync_project.spawn(*SERVE, *options, "--http", "--port", "0", "--url", "https://mcp.test")
+    url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line.decode())))
+    assert url.startswith("http://127.0.0.1:")
+
+    async def use(token, mode):
+        async with (
+            httpx2.AsyncClient(headers={"authorization": f"Bearer {token}"}) as http,
+            Client(streamable_http_client(url, http_client=http), mode=mode) as client,
+        ):
+            names = {tool.name for tool in (await client.list_tools()).tools}
+            entry = {"scope": "facts:notes", "key": "k"}
+            put, got = (
+                await client.call_tool("put_memory", entry | {"value": 1}),
+                await client.call_tool("get_memory", entry),
+            )
+            return names, not put.is_error, not got.is_error
+
+    memory = {"search_memory", "get_memory"}
+    reading = memory | {"read_view", "find_in_view", "brief"}
+    assert asyncio.run(use(limited, "auto")) == (memory, False, False)
+    assert asyncio.run(use(viewer, "legacy")) == (reading, False, True)
+    assert agent.facts.get_sync(("notes",), "k") is None
+    assert asyncio.run(use(operator, "auto")) == (reading | {"put_memory"}, True, True)
+
+    with httpx2.Client(headers={"authorization": f"Bearer {viewer}"}) as http:
+        assert http.post(url, headers={"authorization": "none"}).status_code == 401
+        assert http.post(url, headers={"origin": "https://example.invalid"}).status_code == 403
+        assert http.post(url, headers={"host": "example.invalid"}).status_code == 400
+        ping, proxied = (
+            {"jsonrpc": "2.0", "id": 1, "method": "ping"},
+            {"host": "mcp.test", "origin": "https://mcp.test"},
+        )
+        assert http.post(url, json=ping, headers=proxied).json()["result"] == {}
+        assert (http.get(url).status_code, http.post(url.replace("/mcp", "/sign-in")).status_code) == (405, 404)
+        with sync_project.client() as admin:
+            admin.revoke_token("viewer")
+        assert http.post(url).status_code == 401
+    server.terminate()
+    assert "sign-in" not in ended(server).err

@@ -8,8 +8,8 @@ from mcp import Client, types
 from mcp.shared.message import SessionMessage
 
 
-def client_of(project, *arguments):
-    return Client(_stdio(project, arguments))
+def client_of(project, *arguments, **options):
+    return Client(_stdio(project, arguments), **options)
 
 
 @contextlib.asynccontextmanager

@@ -1,45 +1,72 @@
 """The commands for the Model Context Protocol."""
 
+import functools
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from waypost import _loading
 from waypost._cli import terminal
 from waypost._cli.runs import show_log
+from waypost._cli.server import require_server, serve_until_stopped
 from waypost._cli.terminal import File, StoreOption, say
 from waypost._client import Client
 from waypost._errors import UsageError
 from waypost._values.display import printable
 
+if TYPE_CHECKING:
+    from waypost.integrations.mcp._upstream import Connection
+
 commands = typer.Typer(no_args_is_help=True, help="Guard an MCP server's tools, or serve views and memory.")
 
 _SCOPE = "NAME:PART/PART"
+_HOST, _PORT = "127.0.0.1", 8471
+
+
+def _connection(command: list[str], url: str | None, token_env: str | None, header_env: list[str]) -> "Connection":
+    if bool(command) == (url is not None):
+        raise UsageError("Give either the server's command after --, or its URL with --url.")
+    if url is not None:
+        from waypost.integrations.mcp import _remote  # needs the extra
+
+        return _remote.Remote(url, _remote.headers_of(token_env, header_env))
+    if token_env is not None or header_env:
+        raise UsageError("--token-env and --header-env are options of --url.")
+    from waypost.integrations.mcp._process import Process
+
+    return Process(command)
 
 
 @commands.command(context_settings={"allow_interspersed_args": False})
 def fence(
-    command: Annotated[list[str], typer.Argument(metavar="-- SERVER_COMMAND...", show_default=False)],
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- SERVER_COMMAND...]", show_default=False)] = None,
+    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="A server on Streamable HTTP.")] = None,
+    token_env: Annotated[
+        str | None, typer.Option(metavar="VARIABLE", help="The environment variable with its bearer token.")
+    ] = None,
+    header_env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VARIABLE", help="A header, and its variable. Repeatable.")
+    ] = None,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="The TOML file with each tool's rules.")] = None,
     check: Annotated[bool, typer.Option("--check", help="Only print how each tool would be treated.")] = False,
     store: StoreOption = None,
 ) -> None:
     """Proxy an MCP server, and record its tool calls as effects.
 
-    It stands between the client and the server over stdio. Read-only tools pass through unrecorded.
+    Its client is on stdio, and its server is a command or a URL. Read-only tools pass through unrecorded.
     """
     from waypost.integrations.mcp import _fence, _rules  # slow to import
 
-    rules = _rules.Rules(config)
+    server, rules = _connection(command or [], url, token_env, header_env or []), _rules.Rules(config)
     if check:
-        for tool in _fence.survey(rules, command):
+        for tool in _fence.survey(rules, server):
             print(printable(str(tool)))
         return
     stdout = terminal.reserve_stdout()
     show_log()
     # Not sys.stdin, whose lock a thread would still hold when Python exits.
-    raise typer.Exit(_fence.Fence(rules, command, store, stdout.buffer).run(os.fdopen(os.dup(0), "rb")))
+    raise typer.Exit(_fence.Fence(rules, server, store, stdout.buffer).run(os.fdopen(os.dup(0), "rb")))
 
 
 @commands.command()
@@ -50,9 +77,15 @@ def serve(
     memory: Annotated[list[str] | None, typer.Option(metavar=_SCOPE, help="A memory's scope to read.")] = None,
     write_memory: Annotated[list[str] | None, typer.Option(metavar=_SCOPE, help="A scope to read and write.")] = None,
     run: Annotated[list[str] | None, typer.Option("--run", metavar="RUN", help="A run whose brief to serve.")] = None,
+    http: Annotated[bool, typer.Option("--http", help="Listen on Streamable HTTP, for clients with a token.")] = False,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free port.")] = _PORT,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = _HOST,
+    url: Annotated[
+        list[str] | None, typer.Option("--url", metavar="URL", help="A public URL of the server. Repeatable.")
+    ] = None,
     store: StoreOption = None,
 ) -> None:
-    """Serve views, memory and briefs as MCP tools over stdio.
+    """Serve views, memory and briefs as MCP tools, over stdio or HTTP.
 
     Only what you name with an option is served.
     """
@@ -60,6 +93,8 @@ def serve(
     stdout.reconfigure(encoding="utf-8", newline="\n")  # type: ignore[attr-defined]
     from waypost.integrations.mcp import _served_tools  # slow to import
 
+    if not http and (url or (host, port) != (_HOST, _PORT)):
+        raise UsageError("--host, --port and --url are options of --http.")
     if contract and not view:
         raise UsageError("--contract is for the reads of a --view, and none is given.")
     show_log()
@@ -73,6 +108,14 @@ def serve(
     ]
     if not offers:
         say("No tool is served. Name what may be read with --view, --memory or --run.")
+    if http:
+        server_class = require_server()
+        from waypost._server import mcp
+
+        server = server_class(apps, server_class.listen(host, port), url or (), functools.partial(mcp.build, offers))
+        where = f"Serving MCP at {server.address}/mcp"
+        serve_until_stopped(server, f"{where}\nEach request needs a token; see `waypost token create`.")
+        return
     from waypost.integrations.mcp import _server
 
     with stdout:

@@ -84,6 +84,18 @@ def run_until_stopped(
         asyncio.run(announce_and_work())
 
 
+def serve_until_stopped(server: "Server", announcement: str) -> None:
+    """Runs a server that has no console, and so makes no sign-in link."""
+
+    async def announce_and_wait() -> None:
+        parts = _Parts(None, [], server.site.draining.set)
+        say(announcement)
+        await parts.work()
+
+    with server.running():
+        asyncio.run(announce_and_wait())
+
+
 class _Parts:
     """The worker and maintainers inside a server. When one ends, all do.
 

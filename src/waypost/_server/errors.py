@@ -21,6 +21,8 @@ from waypost._errors import (
     WrongState,
 )
 
+MCP = "/mcp"
+
 _STATUSES: dict[type[Exception], int] = {
     NotFound: 404,
     WrongState: 409,
@@ -70,4 +72,4 @@ class Refusal(Exception):
 
 def is_for_programs(request: Request) -> bool:
     path: str = request.scope["path"]
-    return path.startswith("/api/") or path == "/metrics"
+    return path.startswith("/api/") or path in ("/metrics", MCP)

@@ -5,9 +5,10 @@ import errno
 import logging
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from waypost._app.app import App
 from waypost._client import Client
@@ -31,7 +32,13 @@ def _client(apps: Sequence[App]) -> Client:
 
 
 class Server:
-    def __init__(self, apps: Sequence[App], listener: socket.socket, urls: Sequence[str]) -> None:
+    def __init__(
+        self,
+        apps: Sequence[App],
+        listener: socket.socket,
+        urls: Sequence[str],
+        build: Callable[[Site, Hosts], ASGIApp] = application.build,
+    ) -> None:
         self._socket, (host, port, *_) = listener, listener.getsockname()
         hosts = Hosts(host, urls)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer's body waits 40 ms for an ACK
@@ -41,7 +48,7 @@ class Server:
         self._public = [*hosts.origins, self.address][0]
         logging.getLogger("uvicorn.error").handlers = logging.getLogger("waypost").handlers
         config = uvicorn.Config(
-            application.build(self.site, hosts),
+            build(self.site, hosts),
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,27 +14,33 @@ from waypost._app.app import App
 from waypost._errors import UsageError, WaypostError
 from waypost._store import addresses, projects
 from waypost._store.sqlite import database
-from waypost.integrations.mcp import _replies, _runs, _wire
+from waypost.integrations.mcp import _replies, _runs, _tasks, _wire
 from waypost.integrations.mcp._effects import Request
 from waypost.integrations.mcp._gate import Gate
 from waypost.integrations.mcp._rules import Rules
+from waypost.integrations.mcp._tasks import Task
 from waypost.integrations.mcp._tools import Tool
-from waypost.integrations.mcp._upstream import NoReply, Upstream
+from waypost.integrations.mcp._upstream import Connection, NoList, NoReply, Upstream
 from waypost.integrations.mcp._wire import Message, part
 
 _log = logging.getLogger("waypost")
 _REQUESTS_REMEMBERED = 256
+_TASKS_REMEMBERED = 1024
 _DRAIN_SECONDS = 2
 
 
-def survey(rules: Rules, command: Sequence[str]) -> list[Tool]:
+def survey(rules: Rules, server: Connection) -> list[Tool]:
     """Lists the server's tools with the rules that apply to them. It needs no client and no store."""
-    upstream, client = Upstream(command), {"name": "waypost", "version": "1"}
+    upstream, client = Upstream(server), {"name": "waypost", "version": "1"}
     threading.Thread(target=upstream.listen, args=[lambda *_: None], daemon=True).start()
     try:
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
         meta = {}
-        if "result" in upstream.ask("initialize", hello, rules.timeout_seconds):
+        try:
+            has_handshake = "result" in upstream.ask("initialize", hello, rules.timeout_seconds)
+        except NoReply:  # over HTTP, a server with no handshake may turn it away by its status
+            has_handshake = False
+        if has_handshake:
             upstream.send(_wire.line({"jsonrpc": "2.0", "method": "notifications/initialized"}))
         else:
             envelope = {"protocolVersion": "2026-07-28", "clientCapabilities": {}, "clientInfo": client}
@@ -74,22 +80,26 @@ def _store_for(app: str, config: str | None, given: str | None) -> addresses.Add
 
 
 class Fence:
-    def __init__(self, rules: Rules, command: Sequence[str], store: str | None, to_client: BinaryIO) -> None:
+    def __init__(self, rules: Rules, server: Connection, store: str | None, to_client: BinaryIO) -> None:
         self._rules, self._to_client = rules, to_client
         if rules.name is None:
-            _log.warning("The fence has no name, so a change to the server's command would hide all earlier calls.")
+            _log.warning(
+                "The fence has no name, so a change to the server's command or URL would hide all earlier calls."
+            )
         # A digest, since a command may hold a token.
-        name = f"mcp:{rules.name or _wire.digest(*command)[:16]}"
+        name = f"mcp:{rules.name or _wire.digest(*server.identity)[:16]}"
         self._app = App(name, store=_store_for(name, rules.path, store))
         self._store = self._app._home.engine().store
-        self._upstream = Upstream(command)
+        self._upstream = Upstream(server)
         self._listed: dict[str, Message] | None = None
         self._is_stale = True
         self._gates: dict[str, Gate] = {}
         self._requests: dict[str, Request] = {}
         self._answered: dict[str, Request] = {}
+        self._tasks: dict[str, Request] = {}
         self._mistake: UsageError | None = None
         self._writing, self._listing, self._ended = threading.Lock(), threading.Lock(), threading.Event()
+        self._telling = threading.Lock()
         self._idle = threading.Condition()
         self._busy = 0
 
@@ -111,6 +121,10 @@ class Fence:
         try:
             self._ended.wait()
             with self._idle:
+                self._upstream.leaving = True
+                for request in self._tasks.values():
+                    assert request.task
+                    request.task.wake.set()
                 self._idle.wait_for(lambda: not self._busy)
         finally:
             died, code = self._upstream.gone, self._upstream.close()
@@ -137,7 +151,8 @@ class Fence:
             return
         if isinstance(message, dict) and message.get("method") == "notifications/tools/list_changed":
             self._is_stale = True
-        self._write(line if line.endswith(b"\n") else line + b"\n")
+        if line:
+            self._write(line if line.endswith(b"\n") else line + b"\n")
 
     def _read(self, from_client: BinaryIO) -> None:
         for line in from_client:
@@ -157,7 +172,7 @@ class Fence:
             self._respond(None, _wire.failure(_wire.PARSE_ERROR, "The line is not a JSON-RPC message."))
         elif isinstance(message, dict) and message.get("method") in ("tools/call", "tools/list"):
             self._begin(line, message)
-        elif not (isinstance(message, dict) and self._is_own_cancellation(message)):
+        elif not (isinstance(message, dict) and (self._is_own_cancellation(message) or self._is_own_task(message))):
             self._upstream.send(line)
 
     def _is_own_cancellation(self, message: Message) -> bool:
@@ -178,6 +193,67 @@ class Fence:
                 _runs.set_told(self._store, request.told, False)
         return True
 
+    def _is_own_task(self, message: Message) -> bool:
+        """Answers a request about the task of a call that the fence has made, and returns whether it was one."""
+        method, params = message.get("method"), part(message, "params")
+        if method not in ("tasks/get", "tasks/result", "tasks/cancel") or message.get("id") is None:
+            return False
+        call = self._tasks.get(str(params.get("taskId")))
+        if not (call and (task := call.task)):
+            return False
+        if method == "tasks/cancel" and not (task.is_core and task.finished.is_set()):
+            return False
+
+        def answer() -> None:
+            try:
+                response, has_outcome = task.answer(self._upstream, method, params, self._rules.timeout_seconds)
+            except NoReply as error:
+                response, has_outcome = _wire.failure(_wire.INTERNAL_ERROR, str(error)), False
+            with self._telling, request.lock:
+                if not request.cancelled and request.respond(response) and has_outcome and call.owed:
+                    request.told = call.owed
+                    _runs.set_told(self._store, call.owed, True)
+
+        request = self._request(message)
+        self._work(message, request, answer)
+        return True
+
+    def _keep(self, request: Request, task: Task) -> None:
+        with self._idle:
+            self._tasks[task.id] = request
+            if len(self._tasks) > _TASKS_REMEMBERED:
+                ended = (name for name, each in self._tasks.items() if each.task and each.task.finished.is_set())
+                self._tasks.pop(next(ended, ""), None)
+
+    def _request(self, message: Message) -> Request:
+        name = _wire.text(message["id"])
+
+        def write(response: Message) -> bool:
+            with self._idle:
+                self._requests.pop(name, None)
+                self._answered[name] = request
+                if len(self._answered) > _REQUESTS_REMEMBERED:
+                    del self._answered[next(iter(self._answered))]
+            return self._respond(message["id"], response)
+
+        def respond(response: Message) -> bool:
+            result = part(response, "result")
+            if not request.task and request.wants_task and result and not _tasks.is_handle(result):
+                request.task = Task.finished_with(response)
+                result = request.task.handle
+            if not (task := request.task):
+                return write(response)
+            if result is task.handle:
+                self._keep(request, task)
+                if not request.cancelled:
+                    write({"result": result})
+            else:
+                task.finish(response)
+            return False
+
+        request = Request(part(message, "params"), respond)
+        return request
+
     def _begin(self, line: bytes, message: Message) -> None:
         if message.get("id") is None:
             _log.warning("A %s with no id was dropped.", message["method"])
@@ -187,26 +263,26 @@ class Fence:
             self._upstream.send(line)
             return
 
-        def respond(response: Message) -> bool:
-            with self._idle:
-                self._requests.pop(name, None)
-                self._answered[name] = request
-                if len(self._answered) > _REQUESTS_REMEMBERED:
-                    del self._answered[next(iter(self._answered))]
-            return self._respond(message["id"], response)
-
         def forward() -> None:
             with self._idle:
                 self._requests.pop(name, None)
                 if not request.cancelled:
                     self._upstream.send(line)
 
+        request = self._request(message)
+        self._work(message, request, lambda: self._handle(message["method"], request, forward))
+
+    def _work(self, message: Message, request: Request, handle: Callable[[], None]) -> None:
+        """Handles a request on a thread of its own, which the fence waits for before it exits."""
+        name = _wire.text(message["id"])
+
         def work() -> None:
             try:
-                self._handle(message["method"], request, forward)
+                handle()
             except Exception as error:
                 _log.error("%s", error, exc_info=not isinstance(error, WaypostError))
-                respond(_wire.failure(_wire.INTERNAL_ERROR, f"The fence cannot go on with this request: {error}"))
+                why = f"The fence cannot go on with this request: {error}"
+                request.respond(_wire.failure(_wire.INTERNAL_ERROR, why))
             finally:
                 with self._idle:
                     if request.cancelled:
@@ -214,7 +290,6 @@ class Fence:
                     self._busy -= 1
                     self._idle.notify_all()
 
-        request = Request(params, respond)
         with self._idle:
             self._requests[name] = request
             self._busy += 1
@@ -233,7 +308,10 @@ class Fence:
             request.respond(_wire.failure(_wire.INTERNAL_ERROR, str(mistake)))
             self._ended.set()
             return
-        except NoReply:
+        except NoReply as error:
+            if isinstance(error, NoList) and error.error.get("code") in _wire.FOR_THE_CLIENT:
+                request.respond({"error": error.error})
+                return
             if method == "tools/call":
                 raise
             listed = {}  # the client gets the server's own error
@@ -244,11 +322,13 @@ class Fence:
             request.respond(_replies.response(refusal, None, "not_sent"))
         elif not isinstance(params.get("arguments"), dict | None):
             request.respond(_wire.failure(_wire.INVALID_PARAMS, "The arguments of a tool are a JSON object."))
-        elif params.get("task") is not None:
-            why = f"The fence does not run {name} as a task, whose outcome it would not see; call it plainly."
-            request.respond(_wire.failure(_wire.INVALID_PARAMS, why))
         else:
-            self._gate(listed[name]).call(request)
+            support = part(listed[name], "execution").get("taskSupport")
+            request.wants_task = params.get("task") is not None and support in ("optional", "required")
+            gate = self._gate(listed[name])
+            with self._telling:  # waits until a task's result that the client has just had is on record as told
+                pass
+            gate.call(request)
 
     def _list(self, request: Request, wanted: str | None) -> dict[str, Message]:
         with self._listing:

@@ -63,11 +63,15 @@ class Gate:
                 waiting.follow_up = None
                 follow_up.put(request)
                 return
+        call_id = part(params, "_meta").get(self._id_entry)
+        if (running := slot.turn) and (response := self._while_running(running, params, call_id)):
+            request.respond(response)
+            return
         with slot.lock:
             if request.cancelled:
                 return
-            match, run_id = self._match(name, part(params, "_meta").get(self._id_entry))
-            turn = slot.turn = Turn(request, functools.partial(self._on_late, slot))
+            match, run_id = self._match(name, call_id)
+            turn = slot.turn = Turn(request, functools.partial(self._on_late, slot), run_id, call_id)
             try:
                 self._answer(turn, match, run_id, arguments)
             except WaypostError as error:
@@ -76,6 +80,16 @@ class Gate:
                 turn.request.respond(_replies.response(_replies.error(text), run_id, "held", sent=turn.sent))
             finally:
                 slot.turn = None
+
+    def _while_running(self, running: Turn, params: Message, call_id: Any) -> Message | None:
+        """The response to a repeat of a call that is running as a task, or None if the repeat is to wait its turn."""
+        if not (task := running.request.task) or task.finished.is_set():
+            return None
+        if not self.tool.rule.key and call_id in (None, ""):
+            text = _replies.RUNNING.format(run=running.run_id, task=task.id)
+            return _replies.response(_replies.error(text), running.run_id, State.SENDING)
+        is_same = self.tool.rule.key or call_id == running.call_id
+        return {"result": task.handle} if is_same and task.suits(params) else None
 
     def _match(self, slot: str, given_id: Any) -> tuple[Match, str]:
         tool, store = self.tool, self._store
@@ -93,6 +107,9 @@ class Gate:
             turn.request.respond(_replies.response(_replies.error(text), run_id, State.NOT_SENT))
             return
         result, state, is_final = self._outcome(turn, run_id, arguments)
+        if state == State.REJECTED and part(result, "_meta").get(_replies.UNPROCESSED):
+            _runs.release(self._store, run_id)
+            is_final = False  # the client is owed nothing, even if it cancels
         if is_final and match is Match.BEHIND:
             result = _replies.error(f"{_replies.BEHIND.format(run=run_id)}\n{_replies.words(result)}")
             state = State.NOT_SENT
@@ -100,8 +117,9 @@ class Gate:
             result = _replies.with_note(result, _replies.PRESUMED.format(run=run_id))
         request = turn.request
         with request.lock:
-            response = _replies.response(result, run_id, state, sent=turn.sent)
-            if not request.cancelled and request.respond(response) and is_final:
+            response = _replies.response(result, run_id, state, sent=turn.sent, reply=turn.reply)
+            request.owed = run_id if is_final else None
+            if (request.task or not request.cancelled) and request.respond(response) and is_final:
                 request.told = run_id
                 _runs.set_told(self._store, run_id, True)
 

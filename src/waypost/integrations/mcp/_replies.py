@@ -23,6 +23,12 @@ BEHIND = (
     "It was not done: an identical call (run {run}) was sent before, and its outcome had not been reported. That "
     "outcome follows. Only if you mean another call besides that one, call again."
 )
+RUNNING = (
+    "Nothing new was sent: an identical call (run {run}) is still running, as the task {task}. Only if you mean "
+    "another call besides that one, call again once you have its result."
+)
+UNPROCESSED = "waypost/unprocessed"
+"""In `_meta`, it marks the result of a call that was turned away before its tool began, and may be made again."""
 
 
 def _block(text: str) -> Message:
@@ -31,6 +37,10 @@ def _block(text: str) -> Message:
 
 def error(text: str) -> Message:
     return {"content": [_block(text)], "isError": True}
+
+
+def unprocessed(why: str) -> Message:
+    return error(f"It was not done: {why.rstrip('.')}. It is safe to call again.") | {"_meta": {UNPROCESSED: True}}
 
 
 def with_note(result: Message, note: str) -> Message:
@@ -56,6 +66,16 @@ def of_outcome(tool: Tool, outcome: Any) -> Message:
     return error(f"It happened, so do not call it again. Its usual result is lost, and a person reports: {text}")
 
 
-def response(result: Message, run_id: str | None, state: str, *, sent: bool = False) -> Message:
-    about = {"run": run_id, "state": state, "sent": sent}
+def response(
+    result: Message, run_id: str | None, state: str, *, sent: bool = False, reply: Message | None = None
+) -> Message:
+    """`reply` is the server's response, if that is not the call's result."""
+    about: Message = {"run": run_id, "state": state, "sent": sent}
+    failure, other = part(reply, "error"), part(reply, "result")
+    if failure.get("code") in _wire.FOR_THE_CLIENT:
+        return {"error": failure if state == "rejected" else failure | {"message": words(result)}}
+    if other.get("resultType", "complete") != "complete":  # of an extension, which only the client knows
+        result = other
+    elif reply:
+        about["reply"] = {"error": failure} if failure else {"result": other}
     return {"result": {"resultType": "complete", **result, "_meta": part(result, "_meta") | {"waypost/call": about}}}

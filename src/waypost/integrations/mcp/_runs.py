@@ -65,5 +65,11 @@ def find(
     return (Match.OWN, new_id) if added else None
 
 
+def release(store: Store, run_id: str) -> None:
+    """Makes the next identical call a new one, even if it has the same id. The run's call must not have happened."""
+    sql = "UPDATE waypost_fenced SET told = 1, call_id = NULL WHERE run = ?"
+    store.write(lambda tx: tx.execute(sql, (run_id,)).rowcount)
+
+
 def set_told(store: Store, run_id: str, told: bool) -> None:
     store.write(lambda tx: tx.execute("UPDATE waypost_fenced SET told = ? WHERE run = ?", (int(told), run_id)).rowcount)

@@ -18,6 +18,7 @@ from waypost._journal.records import check_id
 from waypost._memory import facts
 from waypost._memory.facts import Fact
 from waypost._memory.memory import Memory
+from waypost._operations.tokens import Grant
 from waypost._values import display
 from waypost._values.encoding import Purpose, to_tree
 from waypost._views.model.answers import DEFAULT_LAG_SECONDS, Contract
@@ -37,7 +38,24 @@ class ServedTool:
     function: Callable[..., Any]
     required: Message
     optional: Message
+    reaches: Callable[[Grant, str], bool]
+    """Whether a token's limits allow the view, scope or run that the first argument names."""
     writes: bool = False
+
+    @property
+    def subject(self) -> str:
+        return next(iter(self.required))
+
+    @property
+    def choices(self) -> list[str]:
+        return list(self.required[self.subject]["enum"])
+
+    def for_token(self, token: Grant) -> "ServedTool | None":
+        """The tool with only the choices that the token has, or None if it has none."""
+        choices = [choice for choice in self.choices if self.reaches(token, choice)]
+        if not choices or not token.has_role("operator" if self.writes else "viewer"):
+            return None
+        return dataclasses.replace(self, required=self.required | {self.subject: _one_of(choices)})
 
     @property
     def name(self) -> str:
@@ -106,9 +124,10 @@ def of_views(module: ModuleType, names: Sequence[str], contract_name: str | None
         return marked(view, max_lag, stale_ok, lambda terms: {"entities": find(terms)})
 
     which, freshness = {"view": _one_of(views)}, {"max_lag": _LAG, "stale_ok": _STALE_OK}
+    paging = {"after": _KEY, "limit": _LIMIT}
     return [
-        ServedTool(read_view, which | {"key": _KEY}, freshness),
-        ServedTool(find_in_view, which | {"where": {"type": "object"}}, {"after": _KEY, "limit": _LIMIT} | freshness),
+        ServedTool(read_view, which | {"key": _KEY}, freshness, Grant.reaches_view),
+        ServedTool(find_in_view, which | {"where": {"type": "object"}}, paging | freshness, Grant.reaches_view),
     ] * bool(views)
 
 
@@ -146,12 +165,16 @@ def of_memory(module: ModuleType, readable: Sequence[str], writable: Sequence[st
         memory, parts = scopes[scope]
         return {"version": memory.put_sync(parts, key, value, expected=expected and int(expected))}
 
+    def reaches(token: Grant, scope: str) -> bool:
+        memory, parts = scopes[scope]
+        return token.reaches_memory(memory.name, parts)
+
     which, entry = {"scope": _one_of(scopes)}, {"scope": _one_of(dict.fromkeys(writable)), "key": _TEXT, "value": {}}
     reading = [
-        ServedTool(search_memory, which, {"query": _TEXT, "limit": _LIMIT}),
-        ServedTool(get_memory, which | {"key": _TEXT}, {}),
+        ServedTool(search_memory, which, {"query": _TEXT, "limit": _LIMIT}, reaches),
+        ServedTool(get_memory, which | {"key": _TEXT}, {}, reaches),
     ]
-    writing = [ServedTool(put_memory, entry, {"expected": {"type": "integer", "minimum": 0}}, writes=True)]
+    writing = [ServedTool(put_memory, entry, {"expected": {"type": "integer", "minimum": 0}}, reaches, writes=True)]
     return reading * bool(scopes) + writing * bool(writable)
 
 
@@ -162,4 +185,5 @@ def of_runs(module: ModuleType, run_ids: Sequence[str]) -> list[ServedTool]:
         """Says what a run has done and what is still open, in at most `budget` tokens."""
         return Client(allowed[run]).brief(run, budget=int(budget))
 
-    return [ServedTool(brief, {"run": _one_of(allowed)}, {"budget": {"type": "integer", "minimum": 1}})] * bool(allowed)
+    budget = {"budget": {"type": "integer", "minimum": 1}}
+    return [ServedTool(brief, {"run": _one_of(allowed)}, budget, lambda token, _: not token.is_limited)] * bool(allowed)

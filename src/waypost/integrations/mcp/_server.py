@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, TextIO
 
@@ -18,6 +18,10 @@ import anyio  # noqa: E402
 from mcp import types  # noqa: E402
 from mcp.server.lowlevel import Server  # noqa: E402
 from mcp.server.stdio import stdio_server  # noqa: E402
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager  # noqa: E402
+from starlette.types import Receive, Scope, Send  # noqa: E402
+
+_VERSION = metadata.version("waypost")
 
 
 def _listed(tool: ServedTool) -> types.Tool:
@@ -40,7 +44,7 @@ def _error(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=_sendable(text))], is_error=True)
 
 
-def serve(tools: Sequence[ServedTool], stdout: TextIO) -> None:
+def _server(tools: Sequence[ServedTool], describe: Callable[[WaypostError], str]) -> Server[Any]:
     by_name = {tool.name: tool for tool in tools}
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
@@ -51,19 +55,32 @@ def serve(tools: Sequence[ServedTool], stdout: TextIO) -> None:
             return _error(f"There is no tool {params.name!r:.80}; there are: {', '.join(by_name) or 'none'}.")
         if problem := schema_error(tool.schema, arguments := params.arguments or {}):
             return _error(f"The arguments do not fit {tool.name}: {problem}.")
+        if arguments.get(tool.subject) not in tool.choices:  # `schema_error` lets through what it fails to check
+            return _error(f"{tool.name} has no such {tool.subject}.")
         try:
             answer = await asyncio.to_thread(tool.function, **arguments)
         except WaypostError as error:
-            return _error(f"{type(error).__name__}: {error}")
+            return _error(f"{type(error).__name__}: {describe(error)}")
         if isinstance(answer, str):
             return types.CallToolResult(content=[types.TextContent(text=_sendable(answer))])
         text = _sendable(json.dumps(answer, ensure_ascii=False))
         return types.CallToolResult(content=[types.TextContent(text=text)], structured_content=json.loads(text))
 
+    return Server("waypost", version=_VERSION, on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+async def answer_http(
+    tools: Sequence[ServedTool], describe: Callable[[WaypostError], str], scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Answers one HTTP request. There are no sessions, so nothing outlives the token that came with it."""
+    manager = StreamableHTTPSessionManager(_server(tools, describe), json_response=True, stateless=True)
+    async with manager.run():
+        await manager.handle_request(scope, receive, send)
+
+
+def serve(tools: Sequence[ServedTool], stdout: TextIO) -> None:
     async def run() -> None:
-        server = Server(
-            "waypost", version=metadata.version("waypost"), on_list_tools=list_tools, on_call_tool=call_tool
-        )
+        server = _server(tools, str)
         async with stdio_server(stdout=anyio.wrap_file(stdout)) as (reading, writing):
             await server.run(reading, writing, server.create_initialization_options())
 

@@ -1,20 +1,15 @@
-"""The tool server as a child process, and the fence's own requests to it."""
+"""The fence's own requests to the tool server, whichever way it is reached."""
 
-import contextlib
-import os
 import queue
 import secrets
-import shutil
-import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
-from waypost._errors import UsageError, WaypostError
-from waypost._store import addresses
+from waypost._errors import WaypostError
 from waypost.integrations.mcp import _wire
 from waypost.integrations.mcp._wire import Message, part
 
-_GRACE_SECONDS = 2
 _MOST_PAGES = 1000
 
 
@@ -22,34 +17,50 @@ class NoReply(WaypostError):
     """The server may or may not have acted on a request."""
 
 
-class Upstream:
-    def __init__(self, command: Sequence[str]) -> None:
-        try:
-            program = shutil.which(command[0]) or command[0]  # Windows does not find npx.cmd by itself
-            own = (addresses.KEYS_VARIABLE, addresses.KEYS_FILE_VARIABLE)
-            environment = {name: value for name, value in os.environ.items() if name not in own}
-            self._process = subprocess.Popen(
-                [program, *command[1:]], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-            )
-        except OSError as error:
-            raise UsageError(f"The server {command[0]} cannot be started: {error.strerror}.") from None
-        self.gone = False
-        self._prefix = f"waypost-{secrets.token_hex(4)}-"
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._reply_handlers: dict[str, Callable[[Message | None], object]] = {}
-        self._lock = threading.Lock()
-        threading.Thread(target=self._write, daemon=True).start()
+class Unsent(NoReply):
+    """The server certainly did not act on a request."""
+
+
+class NoList(NoReply):
+    """The server answered a request for its tools with an error."""
+
+    error: Message
+
+
+class Failure(Message):
+    """An error response that stands for a failure of the connection. No JSON from a server can be one."""
+
+    def __init__(self, response: Message, *, is_unsent: bool) -> None:
+        super().__init__(response)
+        self.is_unsent = is_unsent
+
+
+class Connection(Protocol):
+    identity: Sequence[str]
+    """The server's command or URL."""
+
+    def open(self) -> None: ...
 
     def send(self, line: bytes) -> None:
         """Queues the line without blocking, so that timeouts still fire when the server has stopped reading."""
-        self._outbox.put(line)
 
-    def _write(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
-            while (line := self._outbox.get()) is not None:
-                pipe.write(line)
-                pipe.flush()
+    def messages(self) -> Iterator[tuple[bytes, object]]:
+        """Each line from the server with its parsed JSON, until the server is gone."""
+
+    def close(self) -> int:
+        """Returns the server's exit code."""
+
+
+class Upstream:
+    def __init__(self, connection: Connection) -> None:
+        connection.open()
+        self._connection, self.send, self.close = connection, connection.send, connection.close
+        self.gone = False
+        self.leaving = False
+        """The fence is about to exit, so it waits for no task."""
+        self._prefix = f"waypost-{secrets.token_hex(4)}-"
+        self._reply_handlers: dict[str, Callable[[Message | None], object]] = {}
+        self._lock = threading.Lock()
 
     def listen(self, relay: Callable[[bytes, object], object]) -> None:
         """Reads the server's output until it closes.
@@ -57,19 +68,17 @@ class Upstream:
         Replies to the fence's own requests are consumed here, and every other line goes to `relay` with its parsed
         JSON.
         """
-        assert self._process.stdout
         try:
-            for line in self._process.stdout:
-                message = _wire.parse(line)
+            for line, message in self._connection.messages():
                 replied = message.get("id") if isinstance(message, dict) and "method" not in message else None
                 if not (isinstance(replied, str) and replied.startswith(self._prefix)):
                     relay(line, message)
                     continue
                 with self._lock:
                     if handler := self._reply_handlers.pop(replied, None):
+                        assert isinstance(message, dict)
                         handler(message)
         finally:
-            self._process.stdout.close()
             with self._lock:
                 self.gone = True
                 while self._reply_handlers:
@@ -82,6 +91,11 @@ class Upstream:
         """
         request_id = self._prefix + secrets.token_hex(8)
         inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+
+        def on_late(response: Message | None) -> None:
+            if response and not isinstance(response, Failure):
+                late(response)
+
         with self._lock:
             if self.gone:
                 raise NoReply("the server has exited")
@@ -92,33 +106,27 @@ class Upstream:
         except queue.Empty:
             with self._lock:
                 if inbox.empty():
-                    self._reply_handlers[request_id] = lambda response: response and late(response)
+                    self._reply_handlers[request_id] = on_late
                     raise NoReply(f"the server did not reply within {seconds:g} seconds") from None
             response = inbox.get()
         if response is None:
             raise NoReply("the server exited before it replied")
+        if isinstance(response, Failure):
+            raise (Unsent if response.is_unsent else NoReply)(response["error"]["message"])
         return response
 
     def tools(self, meta: Message, seconds: float) -> dict[str, Message]:
-        """Lists the tools. `meta` comes from a client's request: with no handshake, it carries the protocol version."""
-        envelope = {name: value for name, value in meta.items() if name.startswith("io.modelcontextprotocol/")}
-        params: Message = {"_meta": envelope} if envelope else {}
+        """Lists the tools. `meta` comes from a client's request."""
+        params = _wire.envelope(meta)
         found: dict[str, Message] = {}
         for _ in range(_MOST_PAGES):
             response = self.ask("tools/list", params, seconds)
             if not isinstance(page := part(response, "result").get("tools"), list):
-                raise NoReply(f"the server did not list its tools: {part(response, 'error').get('message')}")
+                refused = NoList(f"the server did not list its tools: {part(response, 'error').get('message')}")
+                refused.error = part(response, "error")
+                raise refused
             found |= {t["name"]: t for t in page if isinstance(t, dict) and isinstance(t.get("name"), str)}
             if not (cursor := response["result"].get("nextCursor")):
                 return found
             params = params | {"cursor": cursor}
         raise NoReply("the server's list of tools has no end")
-
-    def close(self) -> int:
-        """Closes the server's input, and then terminates and kills it if needed. Returns its exit code."""
-        self._outbox.put(None)
-        for stop in (self._process.terminate, self._process.kill):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return self._process.wait(_GRACE_SECONDS)
-            stop()
-        return self._process.wait()

@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 Message: TypeAlias = dict[str, Any]
 
 PARSE_ERROR, INVALID_REQUEST, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32602, -32603
+CONNECTION_CLOSED, URL_ELICITATION_REQUIRED = -32000, -32042
+FOR_THE_CLIENT = (-32020, -32021, -32022, URL_ELICITATION_REQUIRED)
+"""Errors that a client acts on itself: headers that do not match, a missing capability, a version, and a sign-in."""
 
 
 def _fraction(text: str) -> float | Decimal:
@@ -81,6 +84,12 @@ def part(message: Any, name: str) -> Message:
     """The object under this name, or an empty one."""
     found = message.get(name) if isinstance(message, dict) else None
     return found if isinstance(found, dict) else {}
+
+
+def envelope(meta: Message) -> Message:
+    """The params that a request of the fence takes from a client's `_meta`. They may name the protocol version."""
+    found = {name: value for name, value in meta.items() if name.startswith("io.modelcontextprotocol/")}
+    return {"_meta": found} if found else {}
 
 
 def failure(code: int, message: str) -> Message:
