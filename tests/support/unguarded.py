@@ -54,6 +54,17 @@ def _tools(app, agent, change, is_clear, mail, pay, script, CATCH_ALL=False):
     return talk
 
 
+@program
+def _guarded_by_a_step(app, pay):
+    @app.step(recheck=True)
+    async def may_pay():
+        return not notes("closed")
+
+    @pay.guard
+    async def _():
+        await may_pay.unchanged()
+
+
 LOOK, LOG, REVIEW, PAY, MAIL = ((name, {"order_id": 1}) for name in ("look", "log", "review", "pay", "mail"))
 DISPUTE = "UPDATE orders SET disputed = 1 WHERE id = 1"
 CHARGEBACK, LIFT = (("change", {"statement": text}) for text in (DISPUTE, "UPDATE orders SET disputed = 0"))
@@ -142,6 +153,16 @@ class Unguarded:
         said = script(LOOK, CHARGEBACK, PAY, ("mail", {"order_id": None}), PAY, LOOK, PAY).call()
         assert said.count(STALE) == 2
         assert (notes("bank"), notes("mails")) == ([1], [None])
+
+    def test_a_model_that_a_guard_has_told_apologises(self, shop):
+        async def main(may_pay, talk):
+            assert await may_pay()
+            note("closed", True)
+            return await talk("Refund order 1.")
+
+        shop.write(main, _guarded_by_a_step, *self.glue, in_turns([PAY], [MAIL], [PAY]), _tools, maintain=False)
+        assert shop.project.call().count("Stale: may_pay() has changed") == 2
+        assert (notes("bank"), notes("mails")) == ([], [1])
 
     @pytest.mark.slow
     def test_a_lagging_view_suspends_the_run_and_the_model_hears_nothing(self, script, shop, monkeypatch):

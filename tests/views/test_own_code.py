@@ -1,9 +1,12 @@
 """Workers and maintainers whose code differs, as they do during a deploy."""
 
+import configparser
 import contextlib
 import datetime
+import functools
 import itertools
 import logging
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -177,14 +180,68 @@ def test_a_find_in_a_run_goes_by_its_own_code(program, monkeypatch, few):
 def test_a_large_view_is_found_by_its_index_only_if_that_is_of_the_runs_code(program, monkeypatch):
     for name in ("_FEW", "_MOST_SCANNED"):
         monkeypatch.setattr(own_code, name, 1)
-    Path("most").write_text("1000")
-    old, other = (program().view(each, index=["cheap"]) for each in (below_what_a_file_says("most"), below(5000)))
+    old, other = (program().view(below(most), index=["cheap"]) for most in (1000, 5000))
     with old.maintained():
         assert old.found(cheap=True) == ["tea"]
-        Path("most").write_text("5000")
-        for each in (old, other):
-            with pytest.raises(waypost.Lagging, match="its index is made by other code"):
-                each.in_run("find", {"cheap": True}, max_lag=60, timeout=0)
+        with pytest.raises(waypost.Lagging, match="its index is made by other code"):
+            other.in_run("find", {"cheap": True}, max_lag=60, timeout=0)
+
+
+def limit_in_a_file():
+    return int(Path("most").read_text())
+
+
+def limit_from_a_library():
+    (parser := configparser.ConfigParser()).read("most.ini")
+    return parser.getint("limits", "most")
+
+
+def limit_in_a_variable(name="most"):
+    return int(os.environ[name.upper()])
+
+
+def limit_in_a_named_variable():
+    import colorsys  # noqa: F401
+
+    return int(os.environ["MOST"])
+
+
+cached_limit = functools.cache(limit_in_a_file)
+
+
+@pytest.fixture
+def set_limit(monkeypatch):
+    for name, value in (("_FEW", 1), ("_SAMPLE", 0)):
+        monkeypatch.setattr(own_code, name, value)
+
+    def set_to(most):
+        Path("most").write_text(most)
+        Path("most.ini").write_text(f"[limits]\nmost = {most}")
+        monkeypatch.setenv("MOST", most)
+        cached_limit.cache_clear()
+        cached_limit()
+
+    return set_to
+
+
+@pytest.mark.parametrize("limit", [limit_in_a_file, limit_from_a_library, limit_in_a_variable, cached_limit])
+def test_a_find_does_not_trust_an_index_made_from_more_than_the_fingerprint(program, monkeypatch, set_limit, limit):
+    set_limit("0")
+    old, new = (program().view(lambda row: {"cheap": row["cents"] < limit()}, index=["cheap"]) for _ in range(2))
+    with old.maintained():
+        set_limit("1000")
+        assert new.found(cheap=True) == ["tea"]
+        monkeypatch.setattr(own_code, "_MOST_SCANNED", 1)
+        with pytest.raises(waypost.EntityFailed, match=r"its function reads .*(most|MOST|limit_in_a_file)"):
+            new.found(cheap=True)
+
+
+def test_an_import_and_a_variable_in_the_fingerprint_leave_the_index_trusted(program, monkeypatch, set_limit):
+    set_limit("1000")
+    monkeypatch.setattr(own_code, "_MOST_SCANNED", 1)
+    made = program().view(lambda row: {"cheap": row["cents"] < limit_in_a_named_variable()}, index=["cheap"])
+    with made.maintained():
+        assert made.found(cheap=True) == ["tea"]
 
 
 def test_each_maintainer_computes_the_stored_values_again_and_writes_only_what_differs(program, monkeypatch):

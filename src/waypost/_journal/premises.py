@@ -9,6 +9,7 @@ A change in a named entity while the effect is being sent is attributed to the e
 A later read replaces a premise only if it comes from the same reader, or if the run has been told of the change.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,17 @@ QUIET, UNCHECKED, CHECKED = -1, 0, 1
 
 If the approved effect with call number N has checked the premise, its stage is N + 1.
 """
+
+
+class Alias(NamedTuple):
+    """Another name of an entity that was read."""
+
+    parts: list[str]
+    """Its tokens."""
+    words: list[str]
+    """For the key of one of the entity's records, the words of that record's table."""
+    subject: str | None
+    """The subject of a read by this name. None if the source cannot be read by it."""
 
 
 class Read(NamedTuple):
@@ -41,6 +53,12 @@ class Read(NamedTuple):
     """Whether it was only among the results of a `find`, and the run did not ask for it by its key."""
     names_entity: bool = True
     """False for a `find` that had matches, because an effect that names the query's key has not named those matches."""
+    aliases: Sequence[Alias] = ()
+
+    @property
+    def other_subjects(self) -> dict[str, list[str]]:
+        """The subject and the parts of a read of the same entity by each of its other keys."""
+        return {each.subject: each.parts for each in self.aliases if each.subject}
 
 
 @dataclass(slots=True)

@@ -34,6 +34,7 @@ from waypost._runtime.premises.rechecks import Recheck
 from waypost._runtime.steps import unchanged
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls
+from waypost._values import blobs
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -106,8 +107,14 @@ class Delivery:
         refusal = await self._check_guard(driver)
         self.execution.check()
         if refusal is None and self.recheck:
-            return await self.recheck.run(driver, self.call, self.arguments())
+            return await self.recheck.run(driver, self.call, self.arguments(), self._requested())
         return refusal
+
+    def _requested(self) -> Arguments | None:
+        """The arguments as the workflow gave them, if an approver has corrected them."""
+        if (approval := self.call.ledger.approval) is None or approval.requested is None:
+            return None
+        return self.effect.restore_arguments(blobs.pack(approval.requested), self.live)[0]
 
     async def first(self, work: Awaitable[object]) -> None:
         """Awaits the first send. Changes made meanwhile to the entities that it names are attributed to the effect."""

@@ -162,7 +162,7 @@ async def _send(
     )
     if recheck and effect:
         with execution.in_flight:
-            await recheck.run(driver, target, effect.restore_arguments(target.args or b"", {})[0])
+            await recheck.run(driver, target, effect.restore_arguments(target.args or b"", {})[0], None)
     with execution.unfinished, execution.in_flight, recheck.sending() if recheck else contextlib.nullcontext():
         if definition and is_transaction and args:
             inside = Inside(f"the transaction {name}", execution, execution.lease)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
@@ -51,6 +51,9 @@ class Source(Protocol):
 
     async def again(self, driver: Driver, reads: Sequence[Read], barriers: dict[str, int]) -> list[Any]:
         """The current value of each read. Views that share one `barriers` dict wait only once to catch up."""
+
+    def same_keys(self, tx: Transaction, tokens: Collection[str]) -> set[str]:
+        """The tokens of the other keys that the entities with these keys have by now, as after a merge."""
 
     def differences(self, old: Any, new: Any) -> list[str]: ...
     def shown(self, read: Read) -> str: ...
@@ -194,10 +197,7 @@ def informing(execution: Execution, lease: Lease, found: list[Premise]) -> list[
         if each.call not in unclaimed:
             kept[each.call, each.slot] = each
         else:
-            earlier = execution.read(
-                functools.partial(premises.about, run_id=lease.run_id, read=each.read, at=each.call)
-            )
-            found += [other for other in earlier if other.replaced == each.call]
+            found += execution.read(functools.partial(premises.replaced_by, run_id=lease.run_id, premise=each))
     return [kept[place] for place in sorted(kept)]
 
 
@@ -209,8 +209,7 @@ def unseen(tx: Transaction, run_id: str, found: Sequence[Premise], regions: Sequ
     """
     earlier = []
     for each in found if any(region.reader for region in regions) else ():
-        replaced = [other for other in premises.about(tx, run_id, each.read, each.call) if other.replaced == each.call]
-        changed = [other for other in replaced if other.expected != each.read.value]
+        changed = [other for other in premises.replaced_by(tx, run_id, each) if other.expected != each.read.value]
         if changed and (call := calls.get(tx, run_id, each.call)) and any(region.is_beside(call) for region in regions):
             earlier += changed
     return earlier

@@ -50,6 +50,13 @@ def _has_stale(error: BaseException | None, seen: set[int]) -> bool:
     return isinstance(error, Stale) or any(_has_stale(cause, seen) for cause in causes)
 
 
+def _plain_forms(call: Call) -> list[dict[str, Any]]:
+    """The call's arguments as plain JSON, and then as the workflow gave them if an approver has corrected them."""
+    requested = call.ledger.approval.requested if call.ledger.approval else None
+    forms = [blobs.unpack(call.args or b""), *([] if requested is None else [requested])]
+    return [{name: display.plain(tree) for name, tree in form.items()} for form in forms]
+
+
 class Recheck:
     """The check of the premises of one effect, or of its undo.
 
@@ -92,14 +99,23 @@ class Recheck:
         self._narrowed.add(read.subject)
         self._named[read.subject] = read, read.value
 
-    async def run(self, driver: Driver, call: Call, arguments: Arguments) -> Stale | None:
-        """Reads the premises again, and returns a `Stale` if any that applies to the effect has changed."""
+    async def run(self, driver: Driver, call: Call, arguments: Arguments, requested: Arguments | None) -> Stale | None:
+        """Reads the premises again, and returns a `Stale` if any that applies to the effect has changed.
+
+        `requested` has the workflow's own arguments, if an approver has corrected them. The run decided on what those
+        name, so that is checked too. The effect does not act on it, so no change in it counts as the effect's doing.
+        """
         execution, state = self._execution, await premises.load(driver, self._execution, self._lease)
-        given = entity_names.given(self._plain(call), self._effect.about(arguments))
+        forms = _plain_forms(call)
+        given = entity_names.given(forms[0], self._effect.about(arguments))
+        relied_on = None if requested is None else entity_names.given(forms[-1], self._effect.about(requested))
         self._compare_with_stopped(call)
         while True:
             changes = self._changes_at_check = state.changes
             named, due = self._choose(call, given)
+            if relied_on is not None:
+                chosen = {(each.call, each.slot) for each in named + due}
+                due += [e for e in itertools.chain(*self._choose(call, relied_on)) if (e.call, e.slot) not in chosen]
             asked = [each for each in named + due if each.read.subject not in self._narrowed]
             binding = [each for each in asked if self._binds(each)]
             read = functools.partial(self._read, driver, call, [each.read for each in asked], {})
@@ -128,7 +144,8 @@ class Recheck:
         stopped = self._execution.read(lambda tx: calls.get(tx, self._lease.run_id, self._since))
         if stopped and stopped.kind is Kind.EFFECT:
             self._is_namesake = stopped.name == call.name
-            if entity_names.is_same_act(self._plain(stopped), self._plain(call), same_effect=self._is_namesake):
+            pairs = itertools.product(_plain_forms(stopped), _plain_forms(call))
+            if any(entity_names.is_same_act(*pair, same_effect=self._is_namesake) for pair in pairs):
                 self._since = 0
 
     def _binds(self, premise: Premise) -> bool:
@@ -137,9 +154,6 @@ class Recheck:
         If the handler of a stale payment pays another order, the premises about that other order still apply.
         """
         return premise.call > self._since or (self._is_namesake and premise.told is None)
-
-    def _plain(self, call: Call) -> dict[str, Any]:
-        return {name: display.plain(tree) for name, tree in blobs.unpack(call.args or b"").items()}
 
     def _choose(self, call: Call, given: list[entity_names.Given]) -> tuple[list[Premise], list[Premise]]:
         """The premises to check: those that the effect names, and those due from sources where it names no entity."""
@@ -151,8 +165,8 @@ class Recheck:
             named, due = [], []
             for source, own in words.items():
                 others = {word for other, theirs in words.items() if other != source for word in theirs} - own
-                found = stored.named(tx, lease.run_id, source, entity_names.names(given, own, others), at)
-                named += found
+                found, by_record = self._named_in(tx, source, given, own, others, at)
+                named += found + by_record
                 names_entity = source in narrowed or any(each.read.names_entity for each in found)
                 if not names_entity and self._since < LAST_NUMBER:
                     due += stored.due(tx, lease.run_id, source, at, is_approved=is_approved)
@@ -168,6 +182,26 @@ class Recheck:
             if each.call > self._since and is_still_due(each, call.name, has_read_since=each.read.source in read_anew)
         ]
         return [each for each in named if each.stage != QUIET], due
+
+    def _named_in(
+        self, tx: Transaction, name: str, given: list[entity_names.Given], own: set[str], others: set[str], at: int
+    ) -> tuple[list[Premise], list[Premise]]:
+        """The premises of one source that the effect names by a key, and those that it names by one of their records.
+
+        Tables share numbers, so the second kind may be a coincidence, and must not spare other premises their check.
+        """
+        tokens = entity_names.names(given, own, others)
+        if source := premises.source_of(self._execution, self._lease, name):
+            tokens |= source.same_keys(tx, tokens)
+        found = stored.named(tx, self._lease.run_id, name, tokens | {each.token for each in given}, at)
+        records = [(each, alias) for each, alias in found if alias and not alias.subject]
+        tables = {tuple(alias.words) for _, alias in records}
+        every_word = others.union(*tables)
+        of_table = {words: entity_names.names(given, words, every_word - {*words}) for words in tables}
+        return (
+            [e for e, alias in found if (not alias or alias.subject) and tokens.issuperset((alias or e.read).parts)],
+            [each for each, alias in records if of_table[tuple(alias.words)].issuperset(alias.parts)],
+        )
 
     def _source(self, read: Read) -> Source | None:
         return premises.source_of(self._execution, self._lease, read.source)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from waypost._errors import Undecodable, Unstorable
@@ -18,6 +18,7 @@ from waypost._runtime.drivers import Driver, Outcome, Signal
 from waypost._runtime.execution.execution import Execution
 from waypost._runtime.premises import premises
 from waypost._runtime.premises.premises import Unavailable, Unreadable
+from waypost._store.interface import Transaction
 from waypost._values import blobs, display
 from waypost._values.encoding import Purpose, to_tree
 
@@ -103,6 +104,9 @@ class _Step:
         raise Unavailable(
             f"{self.shown(read)} has to be checked, and {why}", rounds=_ROUNDS, retry_seconds=_RETRY_SECONDS
         )
+
+    def same_keys(self, tx: Transaction, tokens: Collection[str]) -> set[str]:
+        return set()
 
     def differences(self, old: Any, new: Any) -> list[str]:
         return self._step.home.codec.differences(old, new)

@@ -17,7 +17,7 @@ from waypost._runtime.declarations.step import StepDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, Outcome
 from waypost._runtime.execution import context, large_results
 from waypost._runtime.execution.context import Caller, Inside
-from waypost._runtime.premises import step_premises
+from waypost._runtime.premises import premises, step_premises
 from waypost._runtime.steps import steps
 from waypost._store.tables import calls
 from waypost._values.codec import Fingerprint
@@ -51,8 +51,9 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
     fresh = await step_premises.ask_again(step, driver, step.signature.bind(args, kwargs))
     if fresh.error:
         return fresh
-    if step.recheck and here.effect:
-        here.effect.narrow(step_premises.RecheckedCall(step, here.execution, args, kwargs).read(fresh.value))
+    now = step_premises.RecheckedCall(step, here.execution, args, kwargs).read(fresh.value) if step.recheck else None
+    if now and here.effect:
+        here.effect.narrow(now)
     codec = step.home.codec
     seen = await large_results.fetch(driver, here.execution, read)
     try:
@@ -61,6 +62,11 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
         differences = [f"what was read then cannot be read now: {error}"]
     if not differences:
         return Outcome()
+    if now:
+        stale = [each for each in await premises.earlier_reads(driver, here, now) if each.read.value != now.value]
+        for each in stale:
+            each.notes["found"] = now.value
+        premises.tell_from_guard(here, stale)
     message = f"{shown} has changed since call {read.number}: {'; '.join(differences)}"
     return Outcome(error=Stale(message, differences, read.number))
 

@@ -1,11 +1,16 @@
-"""The SQL for premises. Each is a row of its own, so it outlasts the replay's skipping of the call that read it."""
+"""The SQL for premises. Each is a row of its own, so it outlasts the replay's skipping of the call that read it.
 
+A premise is followed by one quiet row for each of its aliases, in the next slots. Such a row has no subject, and its
+query is the slot of the premise.
+"""
+
+import functools
 import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from waypost._journal import ledger, premises
-from waypost._journal.premises import CHECKED, QUIET, UNCHECKED, Premise, Read
+from waypost._journal.premises import CHECKED, QUIET, UNCHECKED, Alias, Premise, Read
 from waypost._journal.records import LAST_NUMBER, Call
 from waypost._journal.states import State
 from waypost._store.interface import Columns, Transaction, escape, unescape
@@ -23,7 +28,8 @@ _SET_ASIDE = "IN (SELECT number FROM waypost_calls WHERE run = ? AND set_aside I
 def _premise(row: Any) -> Premise:
     call, slot, reader, replaced, stage, told, value, checked_by = row
     read, notes = blobs.unpack(value)
-    return Premise(Read(*read), call, slot, reader, replaced, stage, told and unescape(told), notes, checked_by)
+    read = Read(*read[:-1])._replace(aliases=[Alias(*each) for each in read[-1]])
+    return Premise(read, call, slot, reader, replaced, stage, told and unescape(told), notes, checked_by)
 
 
 def _name(source: str, token: str) -> str:
@@ -33,6 +39,11 @@ def _name(source: str, token: str) -> str:
 def _name_of(read: Read) -> str:
     """What its row is looked up by: a digest of the last part of its key."""
     return _name(read.source, read.parts[-1] if read.parts else read.subject)
+
+
+def _names_of(read: Read) -> list[str]:
+    """What the rows of reads of the same entity are looked up by."""
+    return [_name_of(read), *(_name(read.source, parts[-1]) for parts in read.other_subjects.values())]
 
 
 def _by_names(
@@ -49,12 +60,18 @@ def add(tx: Transaction, run_id: str, call: int, reader: str, reads: Sequence[Re
     for read in reads:
         if not (read.was_met and read.subject in latest and not latest[read.subject].was_met):
             latest[read.subject] = read
-    names = sorted({*map(_name_of, latest.values())})
+    names = sorted({name for read in latest.values() for name in _names_of(read)})
+    by_other_key = {subject for read in latest.values() for subject in read.other_subjects}
     for earlier in _by_names(tx, run_id, names, "replaced = ?", [LAST_NUMBER]):
-        if (again := latest.get(earlier.read.subject)) and premises.replaces(again, reader, earlier):
-            sql = "UPDATE waypost_premises SET replaced = ? WHERE run = ? AND call = ? AND slot = ?"
-            tx.execute(sql, (call, run_id, earlier.call, earlier.slot))
-    for slot, read in enumerate(latest.values()):
+        again, is_told = latest.get(earlier.read.subject), earlier.told is not None
+        if premises.replaces(again, reader, earlier) if again else is_told and earlier.read.subject in by_other_key:
+            sql = "UPDATE waypost_premises SET replaced = ? WHERE run = ? AND call = ? AND slot BETWEEN ? AND ?"
+            tx.execute(sql, (call, run_id, earlier.call, earlier.slot, earlier.slot + len(earlier.read.aliases)))
+    rows: list[Read] = []
+    for read in latest.values():
+        pointer = Read(read.source, len(rows), "", [], read.words, None, is_quiet=True)
+        rows += [read, *(pointer._replace(parts=each.parts) for each in read.aliases)]
+    for slot, read in enumerate(rows):
         tx.insert(
             _NEW,
             (
@@ -80,10 +97,32 @@ def one_of_each_source(tx: Transaction, run_id: str) -> list[Premise]:
     return found
 
 
-def named(tx: Transaction, run_id: str, source: str, tokens: Collection[str], at: int) -> list[Premise]:
-    """Those that were live at the time of call `at`, and whose whole key is among the tokens."""
+def named(
+    tx: Transaction, run_id: str, source: str, tokens: Collection[str], at: int
+) -> list[tuple[Premise, Alias | None]]:
+    """Those that were live at the time of call `at`, and whose whole key or alias is among the tokens.
+
+    Each comes with the alias that matched, or with None for its key.
+    """
+
+    @functools.cache
+    def in_slot(call: int, slot: int) -> Premise:
+        return _premise(tx.select(_PREMISE, f"{_OF_RUN} AND call = ? AND slot = ?", (run_id, call, slot)).fetchone())
+
+    def meant(row: Premise) -> tuple[Premise, Alias | None]:
+        if row.read.subject:
+            return row, None
+        premise = in_slot(row.call, row.read.query)
+        return premise, premise.read.aliases[row.slot - premise.slot - 1]
+
     found = _by_names(tx, run_id, [_name(source, token) for token in tokens], _IS_LIVE, [at, at])
-    return [each for each in found if each.read.parts and all(part in tokens for part in each.read.parts)]
+    return [meant(each) for each in found if each.read.parts and all(part in tokens for part in each.read.parts)]
+
+
+def replaced_by(tx: Transaction, run_id: str, premise: Premise) -> list[Premise]:
+    subjects = {premise.read.subject, *premise.read.other_subjects}
+    found = _by_names(tx, run_id, _names_of(premise.read), "replaced = ?", [premise.call])
+    return [each for each in found if each.read.subject in subjects]
 
 
 def about(tx: Transaction, run_id: str, read: Read, at: int) -> list[Premise]:

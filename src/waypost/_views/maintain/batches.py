@@ -76,6 +76,8 @@ class Applier:
         for view in self.plan.views:
             state = self.views[name := view.definition.name]
             self._follow(view, state)
+            if (code := view.definition.code).outside_reads.first:
+                state.outside_read = code.fingerprint, code.outside_reads.first
             if tidy and state.serving and not state.building:
                 gone_to = entities.drop_gone(tx, state.serving, tx.now - _FEED_SECONDS, _SWEPT)
                 state.horizon, self.has_more = max(state.horizon, gone_to), self.has_more or gone_to > 0

@@ -1,5 +1,6 @@
 """Recomputes entities: gathers their rows, calls the view's function and rules, and stores what has changed."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +45,8 @@ def _notes(draft: Draft) -> str | None:
 
 
 class Computer:
-    def __init__(self, tx: Transaction, found: Mirrors, codec: Codec, view: ViewPlan) -> None:
+    def __init__(self, tx: Transaction, found: Mirrors, codec: Codec, view: ViewPlan, *, for_run: bool = False) -> None:
+        self._is_for_run = for_run
         self._tx = tx
         self._mirrors = found
         self._codec = codec
@@ -92,7 +94,12 @@ class Computer:
             self._picker = Picker(tx, self._mirrors, self._view, drafts)
             self._decisions = {each.id: each for each in reviews.decisions_on(tx, view.name, wanted)}
             self._broken_since = reviews.since(tx, view.name, wanted) if view.rules else {}
-        with clocks.Watch(view.function if view.code.names_a_clock else None) as watch:
+        reads = view.code.outside_reads if view.index and not self._is_for_run else None
+        note_variable = reads.note_variable if reads and reads.variables is not None else None
+        with (
+            reads.watched() if reads else contextlib.nullcontext(),
+            clocks.Watch(view.function if view.code.names_a_clock or note_variable else None, note_variable) as watch,
+        ):
             for key in wanted:
                 entity = self._entity(key, drafts[key]) if key in drafts else entities.nothing(key)
                 if watch.refusal:
@@ -127,8 +134,7 @@ class Computer:
             if self._picker:
                 self._picker.pick(key, draft, self._decisions)
             if (value := view.function(draft.row, **draft.joins, **draft.picked)) is None:
-                is_in_doubt = draft.questions or any(each["confidence"] < 1 for each in draft.identities.values())
-                return Entity(key, 0, None, None, None, None, _notes(draft) if is_in_doubt else None)
+                return self._left_out(key, draft, provenance)
             typed = rows.to_json(tree := to_tree(value, self._codec.catalog, "its value"))
             if view.rules:
                 completeness.check(view, key, value, draft, self._broken_since, self._decisions, self._tx.now)
@@ -140,6 +146,17 @@ class Computer:
         if b'"$"' not in typed and b"\\u" not in typed:
             return Entity(key, 0, None, provenance, typed.decode(), None, _notes(draft))
         return Entity(key, 0, None, provenance, _for_sql(tree), typed.decode(), _notes(draft))
+
+    def _left_out(self, key: str, draft: Draft, provenance: str) -> Entity:
+        """An entity whose function returned None. It keeps what shows a doubt, and what its aliases are found by."""
+        view = self._view
+        is_in_doubt = draft.questions or any(each["confidence"] < 1 for each in draft.identities.values())
+        has_former_ids = view.root.is_identity and draft.identities[key]["merged"]
+        is_premise = self._is_for_run and bool(draft.identities or view.by_key.collations)
+        if not is_in_doubt:
+            draft.notes = {}
+        notes = _notes(draft) if is_in_doubt or has_former_ids or is_premise else None
+        return Entity(key, 0, None, provenance if is_premise else None, None, None, notes)
 
     def _store(self, computed: list[Entity], build: int, former_build: int | None) -> None:
         tx, wanted = self._tx, [entity.key for entity in computed]

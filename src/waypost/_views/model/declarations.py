@@ -18,6 +18,7 @@ from waypost._runtime.extension import WorkflowDefinition, is_async
 from waypost._values import annotations
 from waypost._views.model import clocks, fingerprints
 from waypost._views.model.answers import Candidate
+from waypost._views.model.outside_reads import OutsideReads
 from waypost._views.sources import urls
 from waypost._views.sources.protocol import Source
 
@@ -205,6 +206,7 @@ def many(table: TableOf, /, *, on: Mapping[str, str] | Resolver, **joins: Join) 
 class Code(NamedTuple):
     fingerprint: str
     names_a_clock: bool
+    outside_reads: OutsideReads
 
 
 class ViewDefinition:
@@ -277,7 +279,8 @@ class ViewDefinition:
         picks = {name: vars(pick) for name, pick in self.picks.items()}
         rules = {name: [rule.holds, rule.within_seconds, rule.since] for name, rule in self.rules.items()}
         more = [self.root._outline(), sorted(self.index), self.version, picks, rules]
-        return Code(fingerprints.of(self.function, more), clocks.are_named(self.function, more))
+        function = self.function
+        return Code(fingerprints.of(function, more), clocks.are_named(function, more), OutsideReads(function, more))
 
 
 class Edition(NamedTuple):

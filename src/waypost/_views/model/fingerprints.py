@@ -83,6 +83,8 @@ class OwnCode:
 
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self._function = function
+        self.variables: set[str] | None = None
+        """The texts that `reached` has taken for names of environment variables, once some code has mentioned those."""
         package = _package(getattr(function, "__module__", None) or "builtins")
         self._package = None if package in sys.stdlib_module_names else package
 
@@ -165,9 +167,11 @@ class OwnCode:
             if isinstance(value, ModuleType) and value not in opened and self._has_module(value):
                 opened.add(value)
                 found += map(vars(value).get, names)
-        if {"environ", "getenv"} & {*names}:
-            texts = [*(constant for code in codes for constant in code.co_consts), *found]
-            found += [os.environ[text] for text in texts if type(text) is str and text.isascii() and text in os.environ]
+        if {"environ", "getenv"} & {*names} or any(value is os.environ or value is os.getenv for value in found):
+            values = [*(constant for code in codes for constant in code.co_consts), *found]
+            texts = [text for text in values if type(text) is str and text.isascii()]
+            self.variables = {*(self.variables or ()), *texts}
+            found += [(text, os.environ[text]) for text in texts if text in os.environ]
         return found
 
     def _imported(self, function: FunctionType, codes: list[CodeType]) -> Iterator[ModuleType]:

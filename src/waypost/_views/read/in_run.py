@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from waypost._errors import EntityFailed, Lagging, Stale, StoreError, Undecodable, Unmet, UsageError
 from waypost._journal import ledger
-from waypost._journal.premises import Read
+from waypost._journal.premises import Alias, Read
 from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
 from waypost._policy import entity_names
@@ -34,9 +34,10 @@ from waypost._values.encoding import Purpose, to_tree
 from waypost._views.encoding import keys, rows
 from waypost._views.model import answers
 from waypost._views.model.answers import Contract, refuse_problem
-from waypost._views.read import freshness
+from waypost._views.read import aliases, freshness
 from waypost._views.read.freshness import Reading, Request
 from waypost._views.tables import progress
+from waypost._views.tables.entities import Entity
 
 T = TypeVar("T")
 
@@ -147,14 +148,32 @@ class Premises:
 
     def of_entity(self, key: str, value: Any, contract: Contract | None = None) -> Read:
         """The premise that this entity has this value. `key` is in its stored encoding."""
-        parts = display.plain(to_tree(keys.value_of(key), self.codec.catalog, "key", Purpose.JSON))
-        tokens = [entity_names.token(part) or "" for part in (parts if isinstance(parts, list) else [parts])]
         query = {"key": key, "contract": _clauses(contract)}
-        return Read(self.source, query, ledger.digest_of(self.source, key), tokens, [*self.words], value)
+        return Read(self.source, query, self._subject(key), self._tokens(key), [*self.words], value)
+
+    def _subject(self, key: str) -> str:
+        return ledger.digest_of(self.source, key)
+
+    def _tokens(self, key: str) -> list[str]:
+        parts = display.plain(to_tree(keys.value_of(key), self.codec.catalog, "key", Purpose.JSON))
+        return [entity_names.token(part) or "" for part in (parts if isinstance(parts, list) else [parts])]
+
+    def _aliases(self, entity: Sequence[Any]) -> list[Alias]:
+        return aliases.of(Entity(*entity), self._tokens, self._subject)
 
     def of_reading(self, reading: Reading, contract: Contract | None, *, is_quiet: bool, was_met: bool) -> list[Read]:
-        found = [self.of_entity(entity[0], _value(entity), contract) for entity in reading[2]]
-        return [read._replace(is_quiet=is_quiet, was_met=was_met) for read in found]
+        return [
+            self.of_entity(entity[0], _value(entity), contract)._replace(
+                is_quiet=is_quiet, was_met=was_met, aliases=() if is_quiet else self._aliases(entity)
+            )
+            for entity in reading[2]
+        ]
+
+    def same_keys(self, tx: Transaction, tokens: Collection[str]) -> set[str]:
+        if not (tokens and (state := progress.view(tx, self.name)) and (state.aliased or state.key_collations)):
+            return set()
+        _, found = freshness.several(self.name, lambda *_: [*map(keys.of_value, tokens)]).stored(tx)
+        return {part for entity in found for each in self._aliases(entity) if each.subject for part in each.parts}
 
     def of_search(self, where: dict[str, Any], entries: dict[str, str], after: str | None) -> Read:
         """The premise that a `find` has no match. `of_matches` completes it with what it found."""

@@ -120,9 +120,15 @@ class Reader:
         is_settled = not (stored.building or stored.backlog or stored.refusal) and stored.refreshed_to is None
         return is_settled and stored.fingerprint == self._view.code.fingerprint
 
+    @property
+    def _outside_read(self) -> str | None:
+        """Something that this code reads and its fingerprint does not cover, so that no stored index is sure to fit."""
+        code, seen = self._view.code, self._stored.outside_read
+        return seen[1] if seen and seen[0] == code.fingerprint else code.outside_reads.first
+
     def _computed(self, wanted: Sequence[str]) -> Iterator[tuple[Entity, Entity]]:
         """Each entity as this code makes it, and as it is stored."""
-        computer = Computer(self._tx, self._mirrors, self._codec, self._plan)
+        computer = Computer(self._tx, self._mirrors, self._codec, self._plan, for_run=True)
         for group in computer.compute(wanted):
             if computer.refusal:
                 raise EntityFailed(f"The view {self._view.name} has failed: {computer.refusal}")
@@ -167,13 +173,19 @@ class Reader:
         stored = self._stored
         if stored.refusal:
             raise EntityFailed(f"The view {self._view.name} has failed: {stored.refusal}")
+        if self._is_index_current and self._outside_read:
+            raise EntityFailed(
+                f"A run cannot search the view {self._view.name}: it has over {_MOST_SCANNED:,} rows, and its index "
+                f"may not fit the run's code, because its function reads {self._outside_read}. Read that into a "
+                "constant when the module is imported."
+            )
         if stored.fingerprint in ("", self._view.code.fingerprint) and not self._is_index_current:
             raise NotBuilt("its index is being computed anew")
         raise NotBuilt(f"its index is made by other code or configuration; {_DEPLOY}")
 
     def matching(self, entries: Sequence[str], after: str | None, most: int) -> list[Entity]:
         fields, keys = self._view.index, self._keys(after, _FEW + 1)
-        if len(keys) > _FEW and self._is_index_current:
+        if len(keys) > _FEW and self._is_index_current and not self._outside_read:
             indexed = mirrors.linked_to_all(self._tx, self._build, list(entries), after, most)
             pairs = {own.key: (own, old) for own, old in self._computed(sorted({*indexed, *keys[:_SAMPLE]}))}
             if all(

@@ -25,7 +25,7 @@ class Entity(NamedTuple):
     notes: str | None = None
     """JSON with its identities, conflicts and broken rules.
 
-    An entity that is filtered out keeps them if it is in doubt.
+    An entity that is filtered out keeps them if it is in doubt, or has former ids that must lead to it.
     """
 
 

@@ -102,6 +102,8 @@ class ViewState(msgspec.Struct):
     """While a new maintainer computes the serving build again, in place: the last root key that it has done."""
     refusal: str | None = None
     """The error if the view's function has asked for the time, in which case its index cannot be complete."""
+    outside_read: tuple[str, str] | None = None
+    """A fingerprint, and something that the code with that fingerprint has read and the fingerprint does not cover."""
 
 
 class IdentityState(msgspec.Struct):
