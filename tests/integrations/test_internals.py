@@ -135,7 +135,7 @@ def test_the_agents_sdk_reads_chat_completions_from_the_stream_that_we_wrap(monk
         raise KeyError(given)
 
     monkeypatch.setattr(client.chat.completions, "create", create)
-    model = agents_internals.with_raw_stream(agents.OpenAIChatCompletionsModel("m", client), wrap)
+    model = agents_internals.with_raw_reply(agents.OpenAIChatCompletionsModel("m", client), wrap)
 
     async def read():
         await anext(
@@ -144,7 +144,8 @@ def test_the_agents_sdk_reads_chat_completions_from_the_stream_that_we_wrap(monk
 
     with pytest.raises(KeyError) as raised:
         asyncio.run(read())
-    assert raised.value.args == (stream,)
+    assert raised.value.args[0][1] is stream
+    assert agents_internals.url_of(model).startswith("http://unused.invalid")
 
 
 def test_a_pydantic_ai_tool_leads_to_its_function_after_it_is_renamed_and_combined():

@@ -8,6 +8,7 @@ from waypost.integrations._versions import require
 require("langgraph", (1, 3), (2,), "langgraph")
 
 from waypost.integrations.langgraph._graph import WaypostGraph  # noqa: E402
+from waypost.integrations.langgraph._model_turns import check_turn  # noqa: E402
 from waypost.integrations.langgraph._saver import WaypostSaver  # noqa: E402
 from waypost.integrations.langgraph._store import WaypostStore  # noqa: E402
 from waypost.integrations.langgraph._tools import awrap_tool_call, wrap_tool_call  # noqa: E402
@@ -15,7 +16,7 @@ from waypost.integrations.langgraph._tools import awrap_tool_call, wrap_tool_cal
 if TYPE_CHECKING:
     from waypost.integrations.langgraph._middleware import WaypostMiddleware as WaypostMiddleware
 
-__all__ = ["WaypostGraph", "WaypostSaver", "WaypostStore", "awrap_tool_call", "wrap_tool_call"]
+__all__ = ["WaypostGraph", "WaypostSaver", "WaypostStore", "awrap_tool_call", "check_turn", "wrap_tool_call"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from zlib import crc32
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import ToolException
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
@@ -16,6 +16,7 @@ from waypost._context.tools import REFUSALS, is_one_call, refusal_text
 from waypost._errors import UsageError
 from waypost._journal import report
 from waypost._runtime.extension import ASYNC, BLOCKING, Caller, Driver, PlaceSwitch, current_place, framework_scopes
+from waypost.integrations.langgraph._model_turns import failure_of
 from waypost.integrations.langgraph._tasks import node_at
 
 Result = ToolMessage | Command[Any]
@@ -33,6 +34,11 @@ async def awrap_tool_call(request: ToolCallRequest, execute: Callable[[ToolCallR
 
 async def _call(driver: Driver, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Result:
     here, call = current_place(), request.tool_call
+    turn = _turn_of(request)
+    if isinstance(turn, AIMessage) and turn.tool_calls and (failure := failure_of(turn)):
+        # The turn is in a checkpoint by now, so an error would come again on every resume.
+        text = refusal_text(failure, whole=True)
+        return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
     function = getattr(request.tool, "coroutine", None) or getattr(request.tool, "func", None)
     definition = getattr(function, "_waypost", None)
     if isinstance(here, Caller):
@@ -72,15 +78,21 @@ def _caller_for(request: ToolCallRequest, caller: Caller) -> Caller:
     return caller._replace(scope=scope)
 
 
+def _turn_of(request: ToolCallRequest) -> Any:
+    """The model's latest message, or None if the state has none."""
+    state = request.state
+    held = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", state)
+    messages = held if isinstance(held, list) else []
+    return next((each for each in reversed(messages) if hasattr(each, "tool_calls")), None)
+
+
 def _index_among_same_tool(request: ToolCallRequest) -> int:
     """How many calls of the same tool come before this one in the model's message.
 
     The order in which their threads start is not repeatable, so it cannot be used to number them.
     """
-    state, call = request.state, request.tool_call
-    held = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", state)
-    messages = held if isinstance(held, list) else []
-    asked: list[Any] = next((each.tool_calls for each in reversed(messages) if hasattr(each, "tool_calls")), [])
+    call = request.tool_call
+    asked: list[Any] = getattr(_turn_of(request), "tool_calls", [])
     same_tool = [each for each in asked if each["name"] == call["name"]]
     found = [at for at, each in enumerate(same_tool) if each is call]
     return next(iter(found), same_tool.index(call) if call in same_tool else 0)

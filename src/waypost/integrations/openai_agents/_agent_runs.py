@@ -22,6 +22,10 @@ class AgentRun:
         """Watches the effects of the whole agent run."""
         self.tools: dict[str, Watch] = {}
         """The watch of each tool call, by its id."""
+        self.handles_unknown_tools = self.handles_invalid_output = False
+        """Whether the run's options tell the SDK what to do with such a reply, so that it is no error."""
+        self.refusal: Exception | None = None
+        """The error of the step whose turn was refused."""
         self.where = _where()
         self._outer = outer
 

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from agents import Handoff, Model, ModelBehaviorError, ModelSettings, OpenAIChatCompletionsModel
+from agents import Handoff, Model, ModelBehaviorError, ModelSettings
 
 
 def agent_of_tool(tool: object) -> Any:
@@ -40,17 +40,21 @@ class ModelWrapper(Model):
         await self._inner._cleanup_on_run_end(owner)
 
 
-def with_raw_stream(model: OpenAIChatCompletionsModel, wrap: Callable[[Any], Any]) -> Model:
-    """A copy of the model that passes the provider's stream of chunks through `wrap`.
+def url_of(model: Any) -> str:
+    """Where one of the SDK's OpenAI models sends its requests. It has no public client."""
+    return str(getattr(model._client, "base_url", ""))
 
-    The public events do not show whether the provider sent a `finish_reason`.
+
+def with_raw_reply(model: Any, check: Callable[[Any], Any]) -> Model:
+    """A copy of the model that passes the provider's reply, or its stream, through `check`.
+
+    The public response and events show neither a `finish_reason` nor a `status`.
     """
-    fetch: Any = model._fetch_response
+    fetch = model._fetch_response
 
-    async def fetch_wrapped(*given: Any, **named: Any) -> tuple[Any, Any]:
-        response, stream = await fetch(*given, **named)
-        return response, wrap(stream)
+    async def fetch_checked(*given: Any, **named: Any) -> Any:
+        return check(await fetch(*given, **named))
 
-    copied: Any = copy.copy(model)
-    copied._fetch_response = fetch_wrapped
+    copied = copy.copy(model)
+    copied._fetch_response = fetch_checked
     return copied  # type: ignore[no-any-return]

@@ -1,11 +1,11 @@
 """Replaces the SDK's default `AgentRunner`. Every agent passes through it, including those in guardrails and tools."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
-from agents import Agent, RunConfig, RunResult, RunResultStreaming
+from agents import Agent, ModelRefusalError, RunConfig, RunResult, RunResultStreaming
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
 from waypost._app.app import App
@@ -72,6 +72,21 @@ def _watch(agent_run: _agent_runs.AgentRun, agent: Agent[Any], input: Any, optio
     return agent_run.watch
 
 
+def _note_handlers(agent_run: _agent_runs.AgentRun, prepared: dict[str, Any]) -> None:
+    agent_run.handles_unknown_tools = prepared["run_config"].tool_not_found_behavior != "raise_error"
+    agent_run.handles_invalid_output = "invalid_final_output" in (prepared.get("error_handlers") or {})
+
+
+@contextlib.contextmanager
+def _tracing_refusal(agent_run: _agent_runs.AgentRun) -> Iterator[None]:
+    """Names the failed step as the cause of a refusal, so that running the workflow again asks the model again."""
+    try:
+        yield
+    except ModelRefusalError as error:
+        error.__cause__ = error.__cause__ or agent_run.refusal
+        raise
+
+
 class _Runner(AgentRunner):
     def __init__(self, inner: AgentRunner) -> None:
         self._inner = inner
@@ -81,9 +96,11 @@ class _Runner(AgentRunner):
             return await self._inner.run(starting_agent, input, **options)
         agent, prepared = _prepared(starting_agent, input, options)
         with _agent_runs.NewAgentRun() as agent_run:
+            _note_handlers(agent_run, prepared)
             try:
                 async with FailOnError(_watch(agent_run, agent, input, options)) as watch:
-                    result = await self._inner.run(agent, input, **prepared)
+                    with _tracing_refusal(agent_run):
+                        result = await self._inner.run(agent, input, **prepared)
                 watch.reported()
             finally:
                 await _close_provider(options, prepared)
@@ -105,6 +122,7 @@ class _Runner(AgentRunner):
             return self._inner.run_streamed(starting_agent, input, **options)
         agent, prepared = _prepared(starting_agent, input, options)
         with _agent_runs.NewAgentRun() as agent_run:
+            _note_handlers(agent_run, prepared)
             watch = _watch(agent_run, agent, input, options)
             result = self._inner.run_streamed(agent, input, **prepared)
         execution, events_of = in_workflow("Runner").execution, result.stream_events
@@ -114,9 +132,10 @@ class _Runner(AgentRunner):
             events: Any = events_of()
             try:
                 async with FailOnError(watch), contextlib.aclosing(events):
-                    async for event in events:
-                        execution.check()
-                        yield event
+                    with _tracing_refusal(agent_run):
+                        async for event in events:
+                            execution.check()
+                            yield event
             finally:
                 await _close_provider(options, prepared)
             execution.check()

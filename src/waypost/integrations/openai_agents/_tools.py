@@ -31,7 +31,7 @@ from waypost._runtime.extension import (
     move_to,
 )
 from waypost.integrations._start_order import in_start_order
-from waypost.integrations.openai_agents import _agent_runs
+from waypost.integrations.openai_agents import _agent_runs, _media
 from waypost.integrations.openai_agents._internals import agent_of_tool
 
 _REPLAYABLE = "_waypost_replayable"
@@ -111,13 +111,14 @@ def _refusals(definition: Definition | None) -> tuple[type[Exception], ...]:
 
 
 def _tool_of(callee: Callee, definition: Definition) -> FunctionTool:
-    async def invoke(ctx: ToolContext[Any], arguments: str) -> str:
+    async def invoke(ctx: ToolContext[Any], arguments: str) -> Any:
         try:
             function = callee.bound(arguments)
         except ValueError as misfit:
             return str(misfit)
         try:
-            return callee.text_of(await (asyncio.to_thread(function) if callee.blocks else function()))
+            result = await (asyncio.to_thread(function) if callee.blocks else function())
+            return result if _media.has_media(result) else callee.text_of(result)
         except Exception as error:  # handle it as `function_tool` does
             if (told := await _text_for(tool, definition, ctx, error)) is None:
                 raise

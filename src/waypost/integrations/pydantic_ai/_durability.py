@@ -15,7 +15,7 @@ from pydantic_ai import (
 )
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
-from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.capabilities import AbstractCapability, WrapModelRequestHandler, WrapRunHandler
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -27,8 +27,8 @@ from waypost._errors import UsageError
 from waypost._policy.breakers import Breaker
 from waypost._policy.durations import Duration
 from waypost._policy.retries import Retry
-from waypost._runtime.extension import Caller, Inside, Sealed, current_place, sleep, spend, uuid
-from waypost.integrations.pydantic_ai import _losses
+from waypost._runtime.extension import Caller, Inside, Sealed, current_place, report_model, sleep, spend, uuid
+from waypost.integrations.pydantic_ai import _losses, _turns
 from waypost.integrations.pydantic_ai._steps import Steps, policy
 from waypost.integrations.pydantic_ai._tools import Role, Rules, Tools
 
@@ -114,6 +114,21 @@ class WaypostDurability(durable.BaseDurabilityCapability[AgentDepsT]):
             async with _losses.watching_run(ctx, self.name):
                 return await super().wrap_run(ctx, handler=handler)
 
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        """Wraps nothing. This is the only hook that is given the model inside the step that asks it."""
+        if isinstance(current_place(), Inside):
+            _turns.note_request(model)
+        return super().get_wrapper_model(model)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[AgentDepsT], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        response = await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
+        # The whole agent runs in one step. Its reader may leave a stream early, which is no failure.
+        if isinstance(current_place(), Inside) and response.state == "complete":
+            _turns.check(vars(response))
+        return response
+
     async def before_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
     ) -> ModelRequestContext:
@@ -147,6 +162,7 @@ class WaypostDurability(durable.BaseDurabilityCapability[AgentDepsT]):
     ) -> ModelResponse:
         if isinstance(current_place(), Inside):  # the whole agent runs in one step, and so is not replayed
             spend(tokens=response.usage.total_tokens)
+            report_model(input_tokens=response.usage.input_tokens, output_tokens=response.usage.output_tokens)
         return response
 
     async def durable_sleep(self, seconds: float) -> None:

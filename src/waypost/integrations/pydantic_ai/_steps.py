@@ -1,12 +1,12 @@
 """Runs Pydantic AI's durable operations, such as model requests, as Waypost steps."""
 
 from collections.abc import Awaitable, Callable
-from decimal import Decimal
 from typing import Any, Literal
 
 from pydantic_ai import durable_exec as durable
 from pydantic_ai import exceptions
 
+from waypost._errors import TurnFailed
 from waypost._policy import classes
 from waypost._policy.classes import ErrorClass
 from waypost._runtime.extension import (
@@ -16,9 +16,8 @@ from waypost._runtime.extension import (
     call_as_step,
     current_try,
     in_workflow,
-    spend,
 )
-from waypost.integrations.pydantic_ai import _losses
+from waypost.integrations.pydantic_ai import _losses, _turns
 from waypost.integrations.pydantic_ai._comparison import digest, essence
 from waypost.integrations.pydantic_ai._tools import Rules
 
@@ -30,6 +29,8 @@ _CLASSES: dict[type[Exception], ErrorClass] = {
     exceptions.ModelRequestTimeout: ErrorClass.TRANSIENT,
     exceptions.ModelServerError: ErrorClass.TRANSIENT,
     exceptions.ModelUnavailableError: ErrorClass.TRANSIENT,
+    exceptions.ModelEmptyResponseError: ErrorClass.TRANSIENT,
+    exceptions.ModelInvalidResponseError: ErrorClass.INVALID_OUTPUT,
 }
 
 
@@ -38,9 +39,11 @@ def _classify(error: Exception) -> ErrorClass:
         found = set(map(_classify, error.exceptions))
         # ErrorClass lists the most retryable classes first.
         return next((each for each in ErrorClass if each in found), ErrorClass.PERMANENT)
-    if durable.is_non_retryable(error):
+    if known := next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), None):
+        return known
+    if durable.is_non_retryable(error) and not isinstance(error, TurnFailed):
         return ErrorClass.PERMANENT
-    return next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), classes.classify(error))
+    return classes.classify(error)
 
 
 def policy(home: DeclaringApp, **options: Any) -> StepDefinition:
@@ -84,9 +87,12 @@ class Steps(durable.JournalCallableOperationBackend[StepDefinition]):
 
         async def run() -> object:
             nonlocal ran
-            ran, result = True, await body()
+            ran = True
+            result: Any = await body()
             if isinstance(operation_id, durable.ModelRequestId | durable.ModelCompactMessagesId):
-                _report(result)
+                response = result.get("response", result)
+                _turns.report(response)
+                _turns.check(response, was_streamed=getattr(operation_id, "streaming", False))
             return result
 
         compared = _compared(operation_id, cache_key)
@@ -114,8 +120,3 @@ def _compared(operation_id: durable.DurableOperationId, key: tuple[Any, ...]) ->
         case durable.EventStreamHandlerId():
             return {"event": essence(key[0]), "tool_call": getattr(key[0], "tool_call_id", None)}
     return {"arguments": essence(key)}
-
-
-def _report(result: Any) -> None:
-    usage = result.get("response", result)["usage"]
-    spend(tokens=usage["input_tokens"] + usage["output_tokens"], cost=Decimal(str(usage.get("cost") or 0)))
