@@ -534,7 +534,7 @@ def test_waypost_spans_tell_requests_from_tools_even_when_they_fail(write):
 
     project = write(traced)
     replayed(project)
-    request, tool = "chat clerk.model", "execute_tool look"
+    request, tool = "chat function:answer:stream", "execute_tool look"
     assert notes("spans") == [request, request, tool, request]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from agents import AgentOutputSchemaBase, ItemHelpers, Model, ModelBehaviorError, OpenAIResponsesWSModel
 from agents import OpenAIChatCompletionsModel as ChatModel
 from agents import OpenAIResponsesModel as ResponsesModel
+from pydantic import BaseModel
 
 from waypost import _errors
 from waypost._policy import stop_reasons
@@ -101,7 +102,7 @@ def check_response(response: Any, status: str | None = None) -> None:
     """Checks how a response of the Responses API ended. `status` stands in for one that it lacks."""
     error, details = getattr(response, "error", None), getattr(response, "incomplete_details", None)
     status = getattr(response, "status", None) or status
-    fields = error.model_dump(warnings=False) if hasattr(error, "model_dump") else error
+    fields = error.model_dump(warnings=False) if isinstance(error, BaseModel) else error
     _check_ending(status, getattr(details, "reason", None), fields)
 
 
