@@ -170,11 +170,12 @@ def test_a_window_that_fills_in_the_middle_of_an_answer_is_compacted(project, mo
 def test_an_answer_that_is_cut_for_another_reason_compacts_nothing(project, model):
     limit = {"openai-chat": "max_completion_tokens", "openai-responses": "max_output_tokens", "anthropic": "max_tokens"}
     half = [("pay", {"order": "W1", "cents": 50})]
-    model.script = [Cut(half, written=4096), Cut(half, written=900, read=100), Cut("Un", 3, why="content_filter")]
-    assert project.call() == "Un"
-    project.edit(LIMITS={limit[model.format]: 30})
-    model.script = [Cut(half, written=30), Cut("Refun", written=29)]
-    assert (project.call(run="limited"), notes("bank"), model.summaries) == ("Refun", [], 0)
+    model.script = [Cut(half, written=4096), Cut(half, written=900, read=100), Cut(half, 30), Cut("Refun", 29)]
+    for limits in ({}, {}, {limit[model.format]: 30}, {limit[model.format]: 30}):
+        project.edit(LIMITS=limits)
+        with pytest.raises(waypost.RunFailed, match="cut off at a limit"):
+            project.call()
+    assert (model.script, notes("bank"), model.summaries) == ([], [], 0)
 
 
 @pytest.mark.parametrize("model", ["anthropic"], indirect=True)

@@ -18,7 +18,8 @@ def _reply(format, text, calls):
         usage |= {"input_tokens": 1, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 2}
         uses = [{"type": "tool_use", "id": i, "name": name, "input": given} for i, name, given in calls]
         thought = {"type": "thinking", "thinking": "hm", "signature": "sealed"}
-        return {"role": "assistant", "content": [thought, *(uses or [{"type": "text", "text": text}])], "usage": usage}
+        content, reason = [thought, *(uses or [{"type": "text", "text": text}])], "tool_use" if uses else "end_turn"
+        return {"role": "assistant", "content": content, "stop_reason": reason, "usage": usage}
     made = [(i, {"name": name, "arguments": json.dumps(given)}) for i, name, given in calls]
     if format == "openai-chat":
         uses = [{"id": i, "type": "function", "function": function} for i, function in made]

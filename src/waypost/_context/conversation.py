@@ -1,7 +1,6 @@
 """`waypost.Conversation`: an append-only log of messages, and a window on it that fits in a model's context."""
 
 import functools
-import json
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from typing import Any, Self
 from waypost._context import formats, logs, summaries, windows
 from waypost._context.formats import Message
 from waypost._context.windows import Exchange, Item
-from waypost._errors import Conflict, Unstorable, UsageError
+from waypost._errors import Conflict, UsageError
 from waypost._journal import tokens
 from waypost._journal.records import MAX_ID_CHARACTERS
 from waypost._journal.states import ENDED
@@ -39,6 +38,8 @@ from waypost._values import blobs
 
 _MOST_OVERFLOWS = 4
 _MOST_SYSTEM_MESSAGES = 16
+_LEAST_SUMMARY_TOKENS = 8
+_FAIR_SUMMARY_TOKENS = 100
 
 _last_made: ContextVar[str | None] = ContextVar("waypost.conversation_key", default=None)
 
@@ -57,6 +58,27 @@ class _Cursor:
     summary: int | None = None
     start: int = 0
     """The first position that the summary does not cover."""
+    surplus: int | None = None
+    """How many more tokens the provider counted in the latest window than the estimate.
+
+    It is None, and is not stored, if the run began this conversation in format 1. That keeps the rules of format 1, so
+    that a replay makes the same windows, requests and digests.
+    """
+
+    @property
+    def dialect(self) -> formats.Format:
+        return formats.named(self.format, is_first=self.surplus is None)
+
+    @property
+    def limit(self) -> int | None:
+        """The budget in estimated tokens."""
+        return self.budget and tokens.corrected(self.budget, self.surplus or 0)
+
+    def forget_usage(self) -> None:
+        self.surplus = self.surplus and 0
+
+    def fields(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("surplus", None)}
 
 
 class Conversation:
@@ -69,11 +91,17 @@ class Conversation:
 
     __module__ = "waypost"  # the name under which it is stored
 
+    _reported: tuple[str, int] | None = None
+    """The scope of the latest `ask`, and the surplus that its usage showed, until a message is added."""
+
     def __init__(self, format: str, *, budget: int | None = None) -> None:
         caller = in_workflow("waypost.Conversation")
         execution, dialect = caller.execution, formats.named(format)
         key, header = _new_key(caller), Header(dialect.name, execution.run_id)
-        self._mark = _Cursor(key, dialect.name, _budget(budget))
+        # Only format 1 stored a conversation under the bare key, and did so before any call that depends on it.
+        is_first = execution.read(lambda tx: conversations.header(tx, key)) is not None
+        key = key if is_first else conversations.key_of(key, 2)
+        self._mark = _Cursor(key, dialect.name, _budget(budget), surplus=None if is_first else 0)
         self._grouped: list[Exchange] | None = None
         self._changed_in = ""
         execution.write_later(lambda tx: conversations.take(tx, key, execution.home.name, None, header, None))
@@ -86,7 +114,7 @@ class Conversation:
 
     def _save(self) -> dict[str, Any]:
         self._check_current()
-        return asdict(self._mark)
+        return self._mark.fields()
 
     def _check_current(self) -> None:
         here = current_place()
@@ -127,11 +155,11 @@ class Conversation:
     def append(self, *messages: Any) -> None:
         """Adds messages, each a dict or an SDK's own object. A malformed one raises UsageError and is not added."""
         caller = in_workflow("Conversation.append")
-        mark, dialect = self._mark, formats.named(self._mark.format)
+        mark, dialect = self._mark, self._mark.dialect
         for message in messages:
-            text = _text_of(message)
+            text = formats.text_of(message)
             plain = blobs.parse(text)
-            item = Item(mark.length, plain, dialect.shape(plain))
+            item = Item(mark.length, plain, dialect)
             if item.shape.side == "system" and not (mark.length or dialect.opens_with_system):
                 raise UsageError(f"The system prompt of {dialect.name} is a parameter of the request, not a message.")
             with logs.of(caller.execution, mark.key).lock:
@@ -149,6 +177,10 @@ class Conversation:
         entry = Entry(mark.length, kind, conversations.head_after(mark.head, text), text)
         logs.of(caller.execution, mark.key).append(caller, entry)
         mark.length, mark.head = mark.length + 1, entry.head
+        # Asking changes nothing by itself, so a child that only asks leaves its parent's copy current.
+        if self._reported and self._reported[0] == caller.scope:
+            mark.surplus = self._reported[1]
+        self._reported = None
 
     def _read(self, first: int, stop: int, *, keep: bool = True) -> list[Entry]:
         self._check_current()
@@ -159,9 +191,9 @@ class Conversation:
 
     def _exchanges(self) -> list[Exchange]:
         if self._grouped is None:
-            dialect, found = formats.named(self._mark.format), self._read(self._mark.start, self._mark.length)
+            dialect, found = self._mark.dialect, self._read(self._mark.start, self._mark.length)
             messages = [(entry.position, blobs.parse(entry.text)) for entry in found if entry.kind == MESSAGE]
-            self._grouped = windows.grouped((Item(at, each, dialect.shape(each)) for at, each in messages), dialect)
+            self._grouped = windows.grouped((Item(at, each, dialect) for at, each in messages), dialect)
         return self._grouped
 
     def _summary(self) -> dict[str, Any] | None:
@@ -181,10 +213,15 @@ class Conversation:
         To fit the budget, large old tool results are first replaced by references. Then the oldest messages are
         dropped.
         """
-        dialect, budget = formats.named(self._mark.format), _budget(budget) or self._mark.budget
-        found: list[Any] = blobs.parse(
-            blobs.serialise(windows.window(self._head(), self._exchanges(), dialect, budget))
-        )
+        mark = self._mark
+        within = functools.partial(windows.window, self._head(), self._exchanges(), mark.dialect)
+        try:
+            chosen = within(_budget(budget) or mark.limit)
+        except UsageError:
+            if budget is not None or not mark.surplus:
+                raise
+            chosen = within(mark.budget)  # a correction alone is no reason to refuse
+        found: list[Any] = blobs.parse(blobs.serialise(chosen))
         return found
 
     def messages(self) -> list[Any]:
@@ -202,16 +239,17 @@ class Conversation:
 
     async def fit(self, summarise: Callable[[str], Any]) -> None:
         """If the window would drop messages, replaces the older half with a summary from the step `summarise(text)`."""
-        await self._fit(ASYNC, _step(summarise, "summarise", ASYNC), self._mark.budget)
+        await self._fit(ASYNC, _step(summarise, "summarise", ASYNC))
 
     def fit_sync(self, summarise: Callable[[str], Any]) -> None:
         """`fit` for a plain `def`."""
-        BLOCKING.run(self._fit(BLOCKING, _step(summarise, "summarise", BLOCKING), self._mark.budget))
+        BLOCKING.run(self._fit(BLOCKING, _step(summarise, "summarise", BLOCKING)))
 
     async def ask(self, step: Callable[..., Any], /, *args: Any, summarise: Callable[[str], Any], **kwargs: Any) -> Any:
         """Calls `fit`, and returns `step(conversation, ...)`.
 
-        If the provider reports that the context overflowed, it summarises more and asks again.
+        If the provider reports that the context overflowed, it summarises more and asks again. If the step returns the
+        provider's response, its `usage` corrects the estimate of tokens from the next `append` on.
         """
         return (await self._ask(ASYNC, step, args, kwargs, summarise)).unwrap()
 
@@ -222,25 +260,31 @@ class Conversation:
     async def _ask(
         self, driver: Driver, step: Any, args: tuple[Any, ...], kwargs: dict[str, Any], summarise: Any
     ) -> Outcome:
+        from waypost._context.replies import usage_of  # slow to import
+
         caller, mark = in_workflow("Conversation.ask"), self._mark
         step, summarise = _step(step, "The first argument", driver), _step(summarise, "summarise", driver)
         for overflows in range(_MOST_OVERFLOWS + 1):
-            await self._fit(driver, summarise, mark.budget)
-            self.window()  # raises if the budget is too small, before a model is paid
+            await self._fit(driver, summarise)
+            sent = mark.dialect.tokens_in(self.window())  # raises if the budget is too small, before a model is paid
             outcome = await driver.invoke(functools.partial(step, self, *args, **kwargs))
             if overflows == _MOST_OVERFLOWS or caller.execution.class_of(outcome.error) != ErrorClass.CONTEXT_OVERFLOW:
                 break
             self._note_change(caller)
-            # The provider counted more tokens than we did.
-            mark.budget = max(1, tokens.in_value(self.window()) * 2 // 3)
+            # The provider's window is smaller than the budget, or it counted more tokens than we did.
+            size = mark.dialect.tokens_in(self.window())
+            mark.budget = max(1, min(size, max(size // 2, size + (mark.surplus or 0))) * 2 // 3)
+            mark.forget_usage()
+        if mark.surplus is not None and (reported := usage_of(outcome.value).read):
+            self._reported = caller.scope, tokens.surplus(sent, reported)
         return outcome
 
-    async def _fit(self, driver: Driver, summarise: Callable[[str], Any], budget: int | None) -> None:
-        caller, mark, dialect = in_workflow("Conversation.fit"), self._mark, formats.named(self._mark.format)
-        exchanges = self._exchanges()
-        if budget is None or len(exchanges) < 2:
+    async def _fit(self, driver: Driver, summarise: Callable[[str], Any]) -> None:
+        caller, mark, dialect = in_workflow("Conversation.fit"), self._mark, self._mark.dialect
+        exchanges, budget, limit = self._exchanges(), mark.budget, mark.limit
+        if budget is None or limit is None or len(exchanges) < 2:
             return
-        if len(windows.tail(exchanges, dialect, budget - tokens.in_value(self._head()))) == len(exchanges):
+        if len(windows.tail(exchanges, dialect, limit - dialect.tokens_in(self._head()))) == len(exchanges):
             return
         pinned = await recorded(
             driver,
@@ -249,30 +293,37 @@ class Conversation:
             {"at": mark.head},
             functools.partial(summaries.pinned_by, caller.execution, mark.key),
         )
-        room = budget - tokens.in_value([*self._system(), summaries.message("", pinned)])
-        if room <= 0:
+        fixed = dialect.tokens_in([*self._system(), summaries.message("", pinned)])
+        if budget <= fixed:
             raise UsageError(
-                f"A budget of {budget} tokens is smaller than the {budget - room} that the system messages, the notes "
+                f"A budget of {budget} tokens is smaller than the {fixed} that the system messages, the notes "
                 "and the list of effects take; raise it, or settle notes that no longer matter."
             )
-        kept = min(max(1, len(windows.tail(exchanges, dialect, room // 2))), len(exchanges) - 1)
-        latest = sum(windows.size(exchange, dialect, short=True) for exchange in exchanges[-kept:])
-        most_tokens = max(0, min(room // 4, room - latest))
+        for room in (min(limit, budget) - fixed, budget - fixed):
+            kept = min(max(1, len(windows.tail(exchanges, dialect, room // 2))), len(exchanges) - 1)
+            latest = sum(windows.size(exchange, dialect, short=True) for exchange in exchanges[-kept:])
+            if (most_tokens := max(0, min(room // 4, room - latest))) >= _FAIR_SUMMARY_TOKENS:
+                break
+        if most_tokens < _LEAST_SUMMARY_TOKENS and not dialect.is_first:
+            raise UsageError(
+                f"A budget of {budget} tokens is too small: the system messages, the notes and the list of effects "
+                f"take {fixed} and the latest message {latest}, which leaves no room for a summary."
+            )
         # Read now, since other tasks may append while we wait for the summary.
         text, start = (self._summary() or {}).get("text", ""), exchanges[-kept].position
+        ask = functools.partial(summaries.ask, driver, summarise, is_first=dialect.is_first)
         for part in summaries.transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
-            answer = (
-                await driver.invoke(functools.partial(summarise, summaries.request(text, part, most_tokens)))
-            ).unwrap()
-            if not isinstance(answer, str):
-                raise UsageError(f"summarise must return text, and returned a {type(answer).__name__}.")
-            text = tokens.cut(answer, most_tokens)
+            text = await ask(summaries.request(text, part, most_tokens))
+            if tokens.in_text(text) > most_tokens and not dialect.is_first:  # a cut would lose its end
+                text = await ask(summaries.request("", tokens.cut(text.strip(), room), most_tokens * 2 // 3))
+            text = tokens.cut(text, most_tokens)
         summary = {"text": text, "pinned": pinned, "start": start}
         log = logs.of(caller.execution, mark.key)
         with log.lock:
             log.release(mark.start, start)
             self._add(in_workflow("Conversation.fit"), SUMMARY, blobs.serialise(summary))
             mark.summary, mark.start, self._grouped = mark.length - 1, start, None
+            mark.forget_usage()
 
 
 def _new_key(caller: Caller) -> str:
@@ -314,27 +365,8 @@ def _step(step: Any, role: str, driver: Driver) -> Any:
     return step
 
 
-def _text_of(message: Any) -> bytes:
-    def plain(part: Any) -> Any:
-        if not hasattr(part, "model_dump"):
-            raise TypeError(f"it holds a {type(part).__name__}")
-        unsent = getattr(part, "__api_exclude__", None)  # serialise it as the SDKs do for a request
-        return part.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=unsent)
-
-    if not (isinstance(message, dict) or hasattr(message, "model_dump")):
-        raise UsageError(f"A message is a dict or an SDK's object, not a {type(message).__name__}.")
-    try:
-        text = json.dumps(message, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"A message must be JSON, and this one is not: {error}.") from None
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # no SDK can send a lone surrogate
-    if len(encoded := text.encode()) > blobs.MAX_BYTES:
-        raise Unstorable(f"A message is at most {blobs.MAX_BYTES // 2**20} MiB.")
-    return encoded
-
-
 def _stored_cursor(tx: Transaction, key: str, dialect: formats.Format) -> _Cursor:
-    mark = _Cursor(key, dialect.name, None)
+    mark = _Cursor(key, dialect.name, None, surplus=0)
     if last := conversations.last(tx, key):
         mark.length, mark.head = last.position + 1, last.head
     for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
@@ -370,7 +402,7 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
         mark = _stored_cursor(tx, key, dialect)
         opened_at = header.opened_at if header and header.run == run_id else mark.length
         conversations.take(tx, key, app, name, Header(dialect.name, run_id, opened_at), ttl_seconds)
-        return asdict(mark)
+        return mark.fields()
 
     def look(tx: Transaction) -> None:
         header = conversations.header(tx, key)

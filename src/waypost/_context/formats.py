@@ -1,10 +1,13 @@
 """Each provider's rules for a valid list of messages. No I/O."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from waypost._errors import UsageError
+from waypost._errors import Unstorable, UsageError
+from waypost._journal import tokens
+from waypost._values import blobs
 
 Message: TypeAlias = dict[str, Any]
 
@@ -21,6 +24,8 @@ class Shape:
     results: list[str] = field(default_factory=list)
     resumes: bool = False
     """Whether it holds the result of a server-side tool call that began in the previous message."""
+    is_split: bool = False
+    """Whether it is sent as more than one message."""
 
 
 class Format:
@@ -28,6 +33,11 @@ class Format:
     splits_turns = False
     """Whether one turn of the model is several items."""
     opens_with_system = True
+
+    def __init__(self, *, is_first: bool = False) -> None:
+        """`is_first` keeps the rules of stored format 1, for the runs that began under them."""
+        self.is_first = is_first
+        self.tokens_in = tokens.in_first_value if is_first else tokens.in_value
 
     def shape(self, message: Message) -> Shape:
         """Raises UsageError for a message that the provider would refuse."""
@@ -77,7 +87,7 @@ class OpenAIChat(Format):
         if not (calls or (role == "assistant" and (message.get("refusal") or message.get("audio")))):
             self._content(message)
         if role == "tool":
-            return Shape("result", results=self._ids([message], "tool_call_id"))
+            return Shape("result", results=self._ids([message], "tool_call_id"), is_split=bool(self._images(message)))
         return Shape({"assistant": "model", "user": "user"}.get(role, "system"), calls)
 
     def no_result(self, call_id: str, turn: list[Message]) -> Message:
@@ -85,6 +95,21 @@ class OpenAIChat(Format):
 
     def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
         return message | {"content": shorten(message["content"])}
+
+    def _images(self, result: Message) -> list[Any]:
+        parts = [] if self.is_first else self._content(result)
+        return [part for part in parts if isinstance(part, dict) and part.get("type") == "image_url"]
+
+    def arranged(self, results: list[Message]) -> list[Message]:
+        """A tool's message may hold only text, so images follow in a user's message."""
+        texts, shown = [], []
+        for result in results:
+            if images := self._images(result):
+                shown += [{"type": "text", "text": f"From the tool call {result['tool_call_id']}:"}, *images]
+                rest = [part for part in result["content"] if part not in images]
+                result = result | {"content": rest or "The images follow."}
+            texts.append(result)
+        return [*texts, {"role": "user", "content": shown}] if shown else texts
 
 
 class OpenAIResponses(Format):
@@ -155,9 +180,31 @@ class Anthropic(Format):
 
 
 FORMATS = {each.name: each for each in (OpenAIChat(), OpenAIResponses(), Anthropic())}
+_FIRST_FORMATS = {name: type(each)(is_first=True) for name, each in FORMATS.items()}
 
 
-def named(name: object) -> Format:
+def named(name: object, *, is_first: bool = False) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise UsageError(f"The format of a conversation is one of {', '.join(FORMATS)}, not {name!r:.40}.")
-    return FORMATS[name]
+    return (_FIRST_FORMATS if is_first else FORMATS)[name]
+
+
+def text_of(message: Any) -> bytes:
+    """The JSON of a message, which is a dict or an SDK's object."""
+
+    def plain(part: Any) -> Any:
+        if not hasattr(part, "model_dump"):
+            raise TypeError(f"it holds a {type(part).__name__}")
+        unsent = getattr(part, "__api_exclude__", None)  # serialise it as the SDKs do for a request
+        return part.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=unsent)
+
+    if not (isinstance(message, dict) or hasattr(message, "model_dump")):
+        raise UsageError(f"A message is a dict or an SDK's object, not a {type(message).__name__}.")
+    try:
+        text = json.dumps(message, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"A message must be JSON, and this one is not: {error}.") from None
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # no SDK can send a lone surrogate
+    if len(encoded := text.encode()) > blobs.MAX_BYTES:
+        raise Unstorable(f"A message is at most {blobs.MAX_BYTES // 2**20} MiB.")
+    return encoded

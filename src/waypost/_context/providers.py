@@ -1,20 +1,23 @@
 """How the tool loop calls the `openai` and `anthropic` clients, in each format. Neither package is imported."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from waypost._context.formats import Message
+from waypost._context.replies import ToolCall, Usage
 
-_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _USUAL_LIMIT_TOKENS = 4096
-
-
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str
-    """JSON, as the model wrote it."""
+_NOT_FOR_SUMMARIES = re.compile(
+    r".*tool.*|function.*|mcp_servers|web_search_options|container|context_management"  # what the model may do
+    r"|.*format|guided_.*|structured_outputs|json_schema|grammar|stop|stop_sequences|logit_bias"  # the answer's form
+    r"|prediction|n|modalities|audio|system|instructions|prompt|conversation|previous_response_id"
+)
+_NESTED_OPTIONS = ("extra_body", "text", "output_config")
+_MISTRAL_MODELS = re.compile(r"[sx]tral", re.IGNORECASE)
+_SDK_TIMEOUT_SECONDS = 600
+_SLOWEST_TOKENS_PER_SECOND = 35
 
 
 class Tool(NamedTuple):
@@ -23,52 +26,59 @@ class Tool(NamedTuple):
     schema: dict[str, Any]
 
 
-def _plain(part: Any) -> Any:
-    return part.model_dump(mode="json", by_alias=True, exclude_none=True)
+class Result(NamedTuple):
+    """What a tool call gave, for the model. `images` are URLs."""
+
+    text: str
+    failed: bool = False
+    images: tuple[str, ...] = ()
 
 
-def _count(usage: Any, *names: str) -> int:
-    return sum(getattr(usage, name, 0) or 0 for name in names)
+def for_summary(options: dict[str, Any], least_tokens: int = 0) -> dict[str, Any]:
+    """The options without those that shape the loop's answers, and with limits of at least `least_tokens`."""
+    kept = {}
+    for name, value in options.items():
+        if name in _NESTED_OPTIONS and isinstance(value, dict):
+            kept |= {name: inner} if (inner := for_summary(value, least_tokens)) else {}
+        elif name in _LIMITS and type(value) is int:
+            kept[name] = max(value, least_tokens)
+        elif not _NOT_FOR_SUMMARIES.fullmatch(name):
+            kept[name] = value
+    return kept
+
+
+def stopped_short_of_limit(usage: Usage, options: dict[str, Any]) -> bool:
+    """Whether a reply that ran out of tokens must have filled the window, which a compaction would fix.
+
+    Servers give the same stop reason for a full window and for the output limit. So we assume a full window only if
+    the output is well below that limit. If the request sets none, we assume at least `_USUAL_LIMIT_TOKENS`.
+    """
+    given = {**options, **(options.get("extra_body") or {})}
+    limit = min((given[name] for name in _LIMITS if type(given.get(name)) is int), default=_USUAL_LIMIT_TOKENS)
+    return 0 <= usage.total - usage.read < min(limit * 0.9, usage.read)
+
+
+def _sendable(call: Message) -> Message:
+    """vLLM, llama.cpp and gateways parse the arguments of earlier calls, and refuse a request with broken ones."""
+    try:
+        is_object = isinstance(json.loads(call.get("arguments", "")), dict)
+    except (ValueError, TypeError, RecursionError):
+        is_object = False
+    return call if is_object else call | {"arguments": "{}"}
 
 
 class Provider:
+    defaults: tuple[tuple[str, Any], ...] = ()
+    """The options that the API requires."""
+
     def send(
         self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
     ) -> Any:
         """The response, or an awaitable of it."""
         raise NotImplementedError
 
-    def reply(self, response: Any) -> list[Message]:
-        """The response as messages to append to the conversation."""
+    def result(self, call: ToolCall, result: Result) -> Message:
         raise NotImplementedError
-
-    def calls(self, reply: list[Message]) -> list[ToolCall]:
-        raise NotImplementedError
-
-    def text(self, reply: list[Message]) -> str:
-        raise NotImplementedError
-
-    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
-        raise NotImplementedError
-
-    def was_cut_short(self, response: Any) -> bool:
-        """Whether the response hit a token limit, so that its last tool call may have incomplete arguments."""
-        raise NotImplementedError
-
-    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
-        """Whether the response stopped because the context window was full, which a compaction would fix.
-
-        Servers give the same stop reason for a full window and for the output limit. So we assume a full window only if
-        the output is well below that limit. If the request sets none, we assume at least `_USUAL_LIMIT_TOKENS`.
-        """
-        given, total = {**options, **(options.get("extra_body") or {})}, self.tokens(response)
-        limit = min((given[name] for name in _LIMITS if type(given.get(name)) is int), default=_USUAL_LIMIT_TOKENS)
-        read = _count(response.usage, "prompt_tokens") or _count(response.usage, "input_tokens", *_CACHED)
-        return self.was_cut_short(response) and 0 <= total - read < min(limit * 0.9, read)
-
-    def tokens(self, response: Any) -> int:
-        usage = response.usage
-        return _count(usage, "total_tokens") or _count(usage, "input_tokens", "output_tokens", *_CACHED)
 
 
 class OpenAIChat(Provider):
@@ -79,29 +89,27 @@ class OpenAIChat(Provider):
             {"type": "function", "function": {"name": name, "description": text, "parameters": schema}}
             for name, text, schema in tools
         ]
-        opening = [{"role": "system", "content": system}] if system else []
-        return client.chat.completions.create(
-            messages=opening + messages, **options, **{"tools": described} if tools else {}
-        )
+        sent: list[Message] = [{"role": "system", "content": system}] if system else []
+        is_mistral = bool(_MISTRAL_MODELS.search(str(options["model"])))
+        thinks = any("reasoning_content" in message for message in messages)
+        for message in map(dict, messages):
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [
+                    call | {"function": _sendable(call["function"])} if "function" in call else call for call in calls
+                ]
+                if thinks:  # DeepSeek then demands the field of every turn that calls tools
+                    message["reasoning_content"] = message.get("reasoning_content") or ""
+            if is_mistral:  # it refuses that field, and a user's message straight after a tool's
+                message.pop("reasoning_content", None)
+                if message["role"] == "user" and sent and sent[-1]["role"] == "tool":
+                    sent.append({"role": "assistant", "content": "I have the results."})
+            sent.append(message)
+        return client.chat.completions.create(messages=sent, **options, **{"tools": described} if tools else {})
 
-    def reply(self, response: Any) -> list[Message]:
-        message = _plain(response.choices[0].message)
-        return [{"content": "", **{k: v for k, v in message.items() if v and k != "annotations"}}]
-
-    def calls(self, reply: list[Message]) -> list[ToolCall]:
-        return [
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
-            for call in reply[0].get("tool_calls", ())
-        ]
-
-    def text(self, reply: list[Message]) -> str:
-        return str(reply[0]["content"] or reply[0].get("refusal", ""))
-
-    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
-        return {"role": "tool", "tool_call_id": call.id, "content": text}
-
-    def was_cut_short(self, response: Any) -> bool:
-        return bool(response.choices[0].finish_reason == "length")
+    def result(self, call: ToolCall, result: Result) -> Message:
+        shown = [{"type": "image_url", "image_url": {"url": url}} for url in result.images]
+        content = [{"type": "text", "text": result.text}, *shown] if shown else result.text
+        return {"role": "tool", "tool_call_id": call.id, "content": content}
 
 
 class OpenAIResponses(Provider):
@@ -113,62 +121,42 @@ class OpenAIResponses(Provider):
             for name, text, schema in tools
         ]
         given = {name: value for name, value in {"tools": described, "instructions": system}.items() if value}
-        return client.responses.create(input=messages, **options, **given)
+        sent = [_sendable(item) if item.get("type") == "function_call" else item for item in messages]
+        if options.get("store") is False:  # the server would look for reasoning that is only an id, and find none
+            sent = [i for i in sent if i.get("type") != "reasoning" or i.get("encrypted_content") or i.get("content")]
+        return client.responses.create(input=sent, **options, **given)
 
-    def reply(self, response: Any) -> list[Message]:
-        return [_plain(item) for item in response.output]
-
-    def calls(self, reply: list[Message]) -> list[ToolCall]:
-        return [ToolCall(i["call_id"], i["name"], i["arguments"]) for i in reply if i["type"] == "function_call"]
-
-    def text(self, reply: list[Message]) -> str:
-        parts = [part for item in reply if item["type"] == "message" for part in item["content"]]
-        return "".join(part.get("text") or part.get("refusal", "") for part in parts)
-
-    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
-        return {"type": "function_call_output", "call_id": call.id, "output": text}
-
-    def was_cut_short(self, response: Any) -> bool:
-        return bool(response.status == "incomplete")
-
-    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
-        reason = getattr(response.incomplete_details, "reason", None)
-        return reason == "max_output_tokens" and super().filled_the_window(response, options)
+    def result(self, call: ToolCall, result: Result) -> Message:
+        shown = [{"type": "input_image", "image_url": url} for url in result.images]
+        output = [{"type": "input_text", "text": result.text}, *shown] if shown else result.text
+        return {"type": "function_call_output", "call_id": call.id, "output": output}
 
 
 class Anthropic(Provider):
+    defaults = (("max_tokens", _USUAL_LIMIT_TOKENS),)
+
     def send(
         self, client: Any, messages: list[Message], tools: list[Tool], system: str | None, options: dict[str, Any]
     ) -> Any:
         described = [{"name": name, "description": text, "input_schema": schema} for name, text, schema in tools]
-        given = {name: value for name, value in {"tools": described, "system": system}.items() if value}
-        return client.messages.create(messages=messages, **{"max_tokens": _USUAL_LIMIT_TOKENS, **options}, **given)
+        given: dict[str, Any] = {name: value for name, value in {"tools": described, "system": system}.items() if value}
+        # Under its default timeout the SDK refuses a request that might take longer, so allow the time that it needs.
+        if "timeout" not in options and getattr(client.timeout, "read", None) == _SDK_TIMEOUT_SECONDS:
+            seconds = max(_SDK_TIMEOUT_SECONDS, options["max_tokens"] / _SLOWEST_TOKENS_PER_SECOND)
+            given["timeout"] = type(client.timeout)(**client.timeout.as_dict() | {"read": seconds})
+        return client.messages.create(messages=messages, **options, **given)
 
-    def reply(self, response: Any) -> list[Message]:
-        return (
-            [{"role": "assistant", "content": [_plain(block) for block in response.content]}]
-            if response.content
-            else []
-        )
-
-    def _blocks(self, reply: list[Message], kind: str) -> list[Any]:
-        return [block for message in reply for block in message["content"] if block["type"] == kind]
-
-    def calls(self, reply: list[Message]) -> list[ToolCall]:
-        return [ToolCall(use["id"], use["name"], json.dumps(use["input"])) for use in self._blocks(reply, "tool_use")]
-
-    def text(self, reply: list[Message]) -> str:
-        return "".join(block["text"] for block in self._blocks(reply, "text"))
-
-    def result(self, call: ToolCall, text: str, *, failed: bool) -> Message:
-        block = {"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": failed}
+    def result(self, call: ToolCall, result: Result) -> Message:
+        shown = [{"type": "image", "source": self._source(url)} for url in result.images]
+        content = [{"type": "text", "text": result.text}, *shown] if shown else result.text
+        block = {"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": result.failed}
         return {"role": "user", "content": [block]}
 
-    def was_cut_short(self, response: Any) -> bool:
-        return bool(response.stop_reason == "max_tokens")
-
-    def filled_the_window(self, response: Any, options: dict[str, Any]) -> bool:
-        return response.stop_reason == "model_context_window_exceeded" or super().filled_the_window(response, options)
+    def _source(self, url: str) -> Message:
+        if not url.startswith("data:"):
+            return {"type": "url", "url": url}
+        media_type, _, data = url.removeprefix("data:").partition(";base64,")
+        return {"type": "base64", "media_type": media_type, "data": data}
 
 
 BY_FORMAT = {"openai-chat": OpenAIChat(), "openai-responses": OpenAIResponses(), "anthropic": Anthropic()}

@@ -1,13 +1,16 @@
-"""The texts of a compaction: the request for a summary, and the message that replaces what was summarised."""
+"""The parts of a compaction: asking for a summary, and the message that replaces what was summarised."""
 
+import contextlib
 import json
 import re
+from typing import Any
 
 from waypost._context import formats, windows
 from waypost._context.formats import Message
 from waypost._context.windows import Exchange
+from waypost._errors import TurnFailed
 from waypost._journal import briefs, tokens
-from waypost._runtime.extension import Execution
+from waypost._runtime.extension import Driver, Execution, call_as_step
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, conversations
 
@@ -20,12 +23,16 @@ def message(text: str, pinned: str) -> Message:
     return {"role": "user", "content": f"{pinned}\n\nSummary of the earlier conversation:\n{text}".strip()}
 
 
+def readable(said: Message) -> str:
+    return _INLINE_DATA.sub("…", json.dumps(said, ensure_ascii=False))
+
+
 def transcripts(exchanges: list[Exchange], dialect: formats.Format, room: int) -> list[str]:
     """The exchanges as text, split into parts of at most `room` tokens."""
     lines = []
     for exchange in exchanges:
         for said in windows.rendered(exchange, dialect, short=windows.size(exchange, dialect, short=False) > room):
-            lines += tokens.split(_INLINE_DATA.sub("…", json.dumps(said, ensure_ascii=False)) + "\n", room)
+            lines += tokens.split(readable(said) + "\n", room)
     parts, size = [""], 0
     for line in lines:
         if size and size + tokens.in_text(line) > room:
@@ -44,6 +51,34 @@ def request(earlier: str, transcript: str, most_tokens: int) -> str:
         + (f"Summary of what came before:\n{earlier}\n\n" if earlier else "")
         + f"Messages:\n{transcript}"
     )
+
+
+async def ask(driver: Driver, summarise: Any, request: str, *, is_first: bool) -> str:
+    """Calls the step `summarise`. An empty or unfinished summary fails its try, so that no replay is stuck with it.
+
+    `is_first` accepts whatever text a run has on record from format 1.
+    """
+    from waypost._context.replies import summary_in  # slow to import
+
+    step = summarise._waypost
+
+    def checked(result: Any) -> Any:
+        summary_in(result)
+        return result
+
+    async def awaited() -> Any:
+        return checked(await step.function(request))
+
+    if step.fallbacks:  # only the step's own handle falls back, so its answer is recorded unchecked
+        result = (await driver.invoke(lambda: summarise(request))).unwrap()
+        if is_first and isinstance(result, str):
+            return result
+        with contextlib.suppress(TurnFailed):
+            return summary_in(result)
+    body = awaited if step.is_async else lambda: checked(step.function(request))
+    compared = step.signature.bind((request,), {})
+    result = (await call_as_step(driver, step, compared, body, name=step.name, label="")).unwrap()
+    return result if isinstance(result, str) else summary_in(result)
 
 
 def pinned_by(execution: Execution, key: str, tx: Transaction) -> str:

@@ -5,19 +5,24 @@ import contextvars
 import functools
 import json
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from waypost._context import providers
+from waypost._context import images, providers, replies, summaries
 from waypost._context.conversation import Conversation
 from waypost._context.formats import Message
 from waypost._context.notes import notes
-from waypost._context.providers import ToolCall
+from waypost._context.providers import Result
+from waypost._context.replies import ToolCall
 from waypost._context.tools import Callee, refusal_text
-from waypost._errors import InvalidOutput, OutOfTurns, UsageError
+from waypost._errors import OutOfTurns, TurnFailed, UsageError
+from waypost._journal import tokens
+from waypost._policy import stop_reasons
 from waypost._policy.classes import ErrorClass
 from waypost._policy.retries import whole_number
+from waypost._policy.stop_reasons import Stop
 from waypost._runtime.extension import (
     ASYNC,
     BLOCKING,
@@ -26,28 +31,39 @@ from waypost._runtime.extension import (
     Outcome,
     StartingCaller,
     Watch,
+    current_try,
     in_workflow,
     is_async,
     lane,
     move_to,
+    report_model,
     spend,
 )
 from waypost._values.codec import Codec
 
 _FETCHED_CHARACTERS = 4000
 _MOST_THREADS = 16
-_WINDOW_FILLED = "the model's context window filled in the middle of its answer"
+_HOSTS = {"Azure": "azure", "Bedrock": "bedrock", "Vertex": "google-vertex"}
+"""Providers by a word in the name of the client's class."""
+_OUT_OF_TOKENS = ("length", "max_tokens", "max_output_tokens")
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _MOST_POLLS = 0.05, 2, 1800
 
 _chat: contextvars.ContextVar[Conversation] = contextvars.ContextVar("waypost.conversation")
 
 
-def fetch_message(message: int, offset: int = 0) -> str:
+def fetch_message(message: int, offset: int = 0) -> Any:
     """Read a message whose content was left out. A long one comes in parts: ask again with the offset given."""
     chat = _chat.get()
-    text = json.dumps(chat.fetch(message), ensure_ascii=False)
+    original, shown = chat.fetch(message), list[str]()
+    if chat._mark.dialect.is_first:
+        text = json.dumps(original, ensure_ascii=False)
+    else:
+        original, shown = images.split(original)
+        text = summaries.readable(original)
     # About a third of the budget, which is in tokens.
     end = max(offset, 0) + min(_FETCHED_CHARACTERS, chat._mark.budget or _FETCHED_CHARACTERS)
-    return text[max(offset, 0) : end] + (f" [It goes on at offset {end}.]" if end < len(text) else "")
+    part = text[max(offset, 0) : end] + (f" [It goes on at offset {end}.]" if end < len(text) else "")
+    return [part, *({"type": "image_url", "image_url": url} for url in shown)] if shown and offset <= 0 else part
 
 
 class _OrderedThreads:
@@ -98,7 +114,8 @@ class ToolLoop:
             raise UsageError("A tool loop needs model=, and sets stream=, messages= and input= itself.")
         self.is_async = is_async(client.close)
         self._client = client.with_options(max_retries=0)  # the step does the retries, and records them
-        self._package, self._name, self._system, self._request = package, name, system, request
+        self._provider = next((host for word, host in _HOSTS.items() if word in type(client).__name__), package)
+        self._name, self._system, self._request = name, system, request
         self._max_turns = whole_number(max_turns, "max_turns=", least=1)
         own = [fetch_message, *notes.tools]
         callees = [Callee(tool, codec, is_own=tool in own) for tool in [*tools, fetch_message]]
@@ -107,10 +124,12 @@ class ToolLoop:
             raise UsageError(f"The tool {awaited[0]} is `async def`, so it needs an async client.")
         if len(self._callees) < len(callees):
             raise UsageError(f"Two tools of {name} have the same name.")
-        self._model = declare(self._as_sync_or_async(self._answer), name=f"{name}.model", classify=_classify)
+        self._model = declare(self._as_sync_or_async(self._answer), name=f"{name}.model")
         self._summarisers = {
             format: declare(
-                self._as_sync_or_async(functools.partial(self._summary, format)), name=f"{name}.summary.{format}"
+                self._as_sync_or_async(functools.partial(self._summary, format)),
+                name=f"{name}.summary.{format}",
+                classify=_classify_summary,
             )
             for format in providers.BY_FORMAT
             if format.startswith(package)
@@ -128,32 +147,61 @@ class ToolLoop:
 
         return asynchronous if self.is_async else blocking
 
-    async def _send(self, driver: Driver, format: str, messages: list[Message], *, with_tools: bool) -> Any:
-        """Sends one request. A request for a summary has neither the tools nor the system prompt."""
-        provider, options = providers.BY_FORMAT[format], {k: _value(v) for k, v in self._request.items()}
-        if not with_tools:
-            options = {name: value for name, value in options.items() if "tool" not in name}
-        tools, system = (
-            ([c.described for c in self._callees.values()], _value(self._system)) if with_tools else ([], None)
-        )
-        response = (await driver.invoke(lambda: provider.send(self._client, messages, tools, system, options))).unwrap()
-        spend(tokens=provider.tokens(response))
-        if with_tools and provider.filled_the_window(response, options):
-            raise InvalidOutput(_WINDOW_FILLED, provider.reply(response))
-        return response
+    def _options(self, format: str) -> dict[str, Any]:
+        return dict(providers.BY_FORMAT[format].defaults) | {k: _value(v) for k, v in self._request.items()}
 
-    async def _answer(self, driver: Driver, chat: Conversation) -> list[Message]:
-        provider = providers.BY_FORMAT[chat.format]
-        reply = provider.reply(response := await self._send(driver, chat.format, chat.window(), with_tools=True))
-        if provider.was_cut_short(response) and provider.calls(reply):
-            raise InvalidOutput("the model ran out of tokens in the middle of its tool calls", reply)
-        return reply
+    async def _send(self, driver: Driver, format: str, options: dict[str, Any], *request: Any) -> dict[str, Any]:
+        """Sends one request, and returns the JSON of its response. Its tokens are spent whatever that holds."""
+        report_model(provider=self._provider, model=options["model"], url=str(self._client.base_url))
+        send = functools.partial(providers.BY_FORMAT[format].send, self._client, *request, options)
+        body = replies.body_of((await driver.invoke(send)).unwrap())
+        for polls in range(_MOST_POLLS):  # a request with background=True returns before the model has answered
+            if body.get("status") not in ("queued", "in_progress") or not options.get("background"):
+                break
+            pause = min(_FIRST_POLL_SECONDS * (1 + polls) ** 2, _LONGEST_POLL_SECONDS)
+            await driver.invoke(functools.partial(asyncio.sleep if self.is_async else time.sleep, pause))
+            poll = functools.partial(self._client.responses.retrieve, body["id"])
+            body = replies.body_of((await driver.invoke(poll)).unwrap())
+        usage = replies.usage_of(body)
+        spend(tokens=usage.total)
+        report_model(
+            response_model=body.get("model"),
+            response_id=body.get("id"),
+            finish_reason=replies.stated_reason(body),
+            input_tokens=usage.read or None,
+            output_tokens=usage.written or None,
+            cache_read_tokens=usage.cache_read or None,
+            cache_write_tokens=usage.cache_written or None,
+        )
+        return body
+
+    async def _answer(self, driver: Driver, chat: Conversation) -> dict[str, Any]:
+        messages, options = chat.window(), self._options(chat.format)
+        tools, system = [callee.described for callee in self._callees.values()], _value(self._system)
+        # The same request would often get the same empty reply.
+        if _follows(Stop.INVALID) and messages and chat._mark.dialect.shape(messages[-1]).side != "model":
+            messages.append({"role": "user", "content": "Your reply was empty or malformed. Please give it again."})
+        body = await self._send(driver, chat.format, options, messages, tools, system)
+        usage = replies.usage_of(body)
+        try:
+            turn = replies.BY_FORMAT[chat.format].turn(body)
+        except TurnFailed as failure:
+            if failure.reason in _OUT_OF_TOKENS and providers.stopped_short_of_limit(usage, options):
+                raise stop_reasons.failure(Stop.WINDOW_FULL, failure.reason) from None
+            raise
+        # A server that runs tools of its own reads the window several times, and reports the sum.
+        read = 0 if _ran_tools(turn.reply) else usage.read - tokens.in_value([system or "", *map(list, tools)])
+        return {"reply": turn.reply, "answer": turn.answer, "usage": {"input_tokens": max(0, read)}}
 
     async def _summary(self, format: str, driver: Driver, request: str) -> str:
-        provider = providers.BY_FORMAT[format]
-        return provider.text(
-            provider.reply(await self._send(driver, format, [{"role": "user", "content": request}], with_tools=False))
-        )
+        """Asks with neither the tools nor the system prompt. After a cut, it allows more tokens and asks for fewer."""
+        least_tokens = 0
+        if _follows(Stop.CUT_OFF):
+            least_tokens = 1024 << current_try().number
+            request += "\nYour last summary was cut off. Write a much shorter one."
+        options = providers.for_summary(self._options(format), least_tokens)
+        body = await self._send(driver, format, options, [{"role": "user", "content": request}], [], None)
+        return replies.summary_in(replies.BY_FORMAT[format].turn(body).answer)
 
     async def _converse(self, driver: Driver, chat: Conversation) -> str:
         in_workflow(f"The tool loop {self._name}")
@@ -161,20 +209,24 @@ class ToolLoop:
             raise UsageError(
                 f"{self._name} takes a waypost.Conversation in the format {' or '.join(self._summarisers)}."
             )
-        provider = providers.BY_FORMAT[chat.format]
+        provider, reader = providers.BY_FORMAT[chat.format], replies.BY_FORMAT[chat.format]
         for _ in range(self._max_turns):
-            reply = (await chat._ask(driver, self._model, (), {}, self._summarisers[chat.format])).unwrap()
-            chat.append(*reply)
-            if not (calls := provider.calls(reply)):
-                return provider.text(reply)
+            turn = (await chat._ask(driver, self._model, (), {}, self._summarisers[chat.format])).unwrap()
+            if isinstance(turn, list):  # format 1 recorded only the reply
+                turn = {"reply": turn, "answer": None if reader.calls(turn) else reader.first_answer(turn)}
+            chat.append(*turn["reply"])
+            if turn["answer"] is not None:
+                return str(turn["answer"])
+            if not (calls := reader.calls(turn["reply"])):
+                continue  # the turn has paused
             outcomes = await self._run_all(driver, chat, calls)
             # Keep each successful result, even if another tool failed.
             for call, outcome in zip(calls, outcomes, strict=True):
                 if outcome.error is None:
-                    chat.append(provider.result(call, outcome.value[0], failed=outcome.value[1]))
+                    chat.append(provider.result(call, outcome.value))
             for outcome in outcomes:
                 outcome.unwrap()
-        raise OutOfTurns(f"{self._name} has asked the model {self._max_turns} times, and it still calls tools.")
+        raise OutOfTurns(f"{self._name} has asked the model {self._max_turns} times, and it has not answered.")
 
     async def _run_all(self, driver: Driver, chat: Conversation, calls: list[ToolCall]) -> list[Outcome]:
         """Runs the calls concurrently. All of them finish before any error is raised."""
@@ -226,18 +278,21 @@ class ToolLoop:
         return (callee := self._callees.get(call.name)) is not None and callee.blocks
 
     async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
-        """The outcome's value is a pair: the text for the model, and whether that text reports a failure."""
+        """The outcome's value is the `Result` for the model."""
         if (callee := self._callees.get(call.name)) is None:
-            return Outcome((f"There is no tool {call.name!r}.", True))
+            return Outcome(Result(f"There is no tool {call.name!r}.", failed=True))
         try:
             function = callee.bound(call.arguments)
         except ValueError as error:
-            return Outcome((str(error), True))
+            return Outcome(Result(str(error), failed=True))
         _chat.set(chat)
         outcome = await _watched(driver, self._name, call, function)
         if outcome.error and isinstance(outcome.error, callee.refusals):
-            return Outcome((refusal_text(outcome.error, whole=callee.is_one_call), True))
-        return outcome if outcome.error else Outcome((callee.text_of(outcome.value), False))
+            return Outcome(Result(refusal_text(outcome.error, whole=callee.is_one_call), failed=True))
+        if outcome.error:
+            return outcome
+        is_first = chat._mark.dialect.is_first
+        return Outcome(Result(callee.text_of(outcome.value)) if is_first else callee.with_images(outcome.value))
 
 
 async def _watched(driver: Driver, loop: str, call: ToolCall, function: Callable[[], Any]) -> Outcome:
@@ -254,8 +309,20 @@ async def _watched(driver: Driver, loop: str, call: ToolCall, function: Callable
     return outcome
 
 
-def _classify(error: Exception) -> ErrorClass | None:
-    return ErrorClass.CONTEXT_OVERFLOW if isinstance(error, InvalidOutput) and str(error) == _WINDOW_FILLED else None
+def _follows(stop: Stop) -> bool:
+    """Whether the try before this one had that outcome."""
+    error = current_try().last_error
+    return isinstance(error, TurnFailed) and error.outcome == stop
+
+
+def _classify_summary(error: Exception) -> ErrorClass | None:
+    return ErrorClass.INVALID_OUTPUT if isinstance(error, TurnFailed) and error.outcome == Stop.CUT_OFF else None
+
+
+def _ran_tools(reply: list[Message]) -> bool:
+    blocks = [block for item in reply if isinstance(item.get("content"), list) for block in item["content"]]
+    kinds = {str(part.get("type")) for part in [*reply, *blocks]} - {"function_call"}
+    return any(kind.endswith(("_call", "_tool_use", "_tool_result")) for kind in kinds)
 
 
 def _value(given: Any) -> Any:

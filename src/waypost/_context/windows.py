@@ -7,7 +7,6 @@ from typing import Any
 
 from waypost._context.formats import Format, Message, Shape
 from waypost._errors import UsageError
-from waypost._journal import tokens
 
 BULKY_TOKENS = 200
 LEFT_OUT = {"role": "user", "content": "[Earlier messages are left out.]"}
@@ -21,11 +20,15 @@ class Item:
 
     position: int
     message: Message
-    shape: Shape
+    dialect: Format
+    shape: Shape = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shape = self.dialect.shape(self.message)
 
     @functools.cached_property
     def size(self) -> int:
-        return tokens.in_value(self.message)
+        return self.dialect.tokens_in(self.message)
 
 
 @dataclass
@@ -71,8 +74,8 @@ def _is_from_model(item: Item) -> bool:
     return item.shape.side in ("model", "reasoning")
 
 
-def _reference(position: int, content: Any) -> Any:
-    if (size := tokens.in_value(content)) < BULKY_TOKENS:
+def _reference(dialect: Format, position: int, content: Any) -> Any:
+    if (size := dialect.tokens_in(content)) < BULKY_TOKENS:
         return content
     start = f" It begins: {content[:_SHOWN_CHARACTERS]}" if isinstance(content, str) else ""
     return f"[A result of about {size} tokens is left out; fetch message {position} to read it.{start}]"
@@ -85,15 +88,17 @@ def rendered(exchange: Exchange, dialect: Format, *, short: bool) -> list[Messag
         turn.pop()
     spoken = [item.message for item in turn]
     results = [
-        dialect.shortened(item.message, functools.partial(_reference, item.position)) if short else item.message
+        dialect.shortened(item.message, functools.partial(_reference, dialect, item.position))
+        if short
+        else item.message
         for item in exchange.results
     ]
     return spoken + dialect.arranged(results + [dialect.no_result(each, spoken) for each in exchange.unanswered])
 
 
 def size(exchange: Exchange, dialect: Format, *, short: bool) -> int:
-    if exchange.unanswered or (short and any(item.size >= BULKY_TOKENS for item in exchange.results)):
-        return tokens.in_value(rendered(exchange, dialect, short=short))
+    if exchange.unanswered or any(i.shape.is_split or (short and i.size >= BULKY_TOKENS) for i in exchange.results):
+        return dialect.tokens_in(rendered(exchange, dialect, short=short))
     return sum(item.size for item in exchange.turn) + sum(item.size for item in exchange.results)
 
 
@@ -120,12 +125,12 @@ def tail(exchanges: Sequence[Exchange], dialect: Format, room: int) -> list[bool
 def window(head: list[Message], exchanges: Sequence[Exchange], dialect: Format, budget: int | None) -> list[Message]:
     """The messages to send. `head`, which has the system messages and any summary, is always included."""
     shorts = [False] * len(exchanges)
-    pinned = tokens.in_value(head)
+    pinned = dialect.tokens_in(head)
     if budget is not None:
         shorts = tail(exchanges, dialect, budget - pinned)
         if len(shorts) < len(exchanges):
             head = [*head, LEFT_OUT]
-            shorts = tail(exchanges, dialect, budget - tokens.in_value(head))
+            shorts = tail(exchanges, dialect, budget - dialect.tokens_in(head))
         if not shorts and (exchanges or pinned > budget):
             latest = size(exchanges[-1], dialect, short=True) if exchanges else 0
             raise UsageError(

@@ -1,13 +1,13 @@
 """What becomes of a model's turn, by the reason that its provider gives for its end. No I/O.
 
-Only a finished or a paused turn may be recorded, and only a finished one may have its tools run or be a result.
+Only a finished or a paused turn may be recorded or have its tools run, and only a finished one may be a result.
 """
 
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
-from waypost._errors import InvalidOutput, TurnFailed
+from waypost._errors import InvalidTurn, TurnFailed
 from waypost._policy.classes import ErrorClass, classify
 
 
@@ -112,13 +112,12 @@ def check(format: str, reason: str | None, detail: str = "") -> Stop:
 def failure(stop: Stop, reason: str | None, detail: str = "") -> TurnFailed:
     """The error for a turn, which `classify` sorts as its outcome demands. `detail` is the provider's explanation."""
     said = f": {detail[:_DETAIL_CHARACTERS].rstrip('.')}" if detail else ""
-    error = TurnFailed(f"{_SENTENCES[stop]} ({reason or 'no reason given'}){said}.", reason, stop.value)
+    kind = InvalidTurn if stop is Stop.INVALID else TurnFailed
+    error = kind(f"{_SENTENCES[stop]} ({reason or 'no reason given'}){said}.", reason, stop.value)
     if stop is Stop.INTERRUPTED:
         error.status_code = _STATUSES.get(reason or "", 500)
     elif stop is Stop.WINDOW_FULL:
         error.status_code, error.body = 400, {"code": "context_length_exceeded"}
-    elif stop is Stop.INVALID:
-        error.__cause__ = InvalidOutput(detail)
     return error
 
 

@@ -1,0 +1,293 @@
+"""Reads a model's response, in each format, into messages that can be recorded, acted on and sent back.
+
+The SDKs do not validate responses, and compatible servers leave out, add and nest fields. So a response is read as
+plain JSON, and whatever cannot be read raises TurnFailed while the model's step can still try again.
+"""
+
+import contextlib
+import functools
+import json
+import secrets
+from typing import Any, NamedTuple
+
+from waypost._context import formats
+from waypost._context.formats import Message
+from waypost._errors import TurnFailed, Unstorable, UsageError
+from waypost._policy import stop_reasons
+from waypost._policy.stop_reasons import Stop
+
+_CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
+_PROMISE_CALLS = ("tool_calls", "function_call", "tool_use")
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+class Turn(NamedTuple):
+    reply: list[Message]
+    answer: str | None
+    """None if the model has called tools or paused."""
+
+
+class Usage(NamedTuple):
+    read: int
+    written: int
+    total: int
+    cache_read: int
+    cache_written: int
+
+
+def body_of(response: Any) -> dict[str, Any]:
+    """The JSON of an SDK's response. It is empty if the server sent anything but an object."""
+    if hasattr(response, "model_dump"):
+        response = response.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
+    if not isinstance(response, dict):
+        return {}
+    nested = (response.get(name) for name in ("provider", "data") if not response.get("choices"))
+    return next((inner for inner in nested if isinstance(inner, dict) and inner.get("choices")), response)
+
+
+def usage_of(response: Any) -> Usage:
+    """The tokens that a response reports, with zero for what it does not."""
+
+    def field(holder: Any, name: str) -> Any:
+        return holder.get(name) if isinstance(holder, dict) else getattr(holder, name, None)
+
+    def count(*paths: str) -> int:
+        found = [functools.reduce(field, ["usage", *path.split(".")], response) for path in paths]
+        return sum(int(each) for each in found if type(each) in (int, float) and 0 < each < 2**40)
+
+    read = count("prompt_tokens") or count("input_tokens", *_CACHED)
+    written = count("completion_tokens") or count("output_tokens")
+    cached = count(_CACHED[0]) or count("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens")
+    return Usage(read, written, count("total_tokens") or read + written, cached, count(_CACHED[1]))
+
+
+def stated_reason(body: dict[str, Any]) -> Any:
+    """Why a response says that it ended, in any format, for traces."""
+    with contextlib.suppress(LookupError, TypeError):
+        return body["choices"][0]["finish_reason"]
+    with contextlib.suppress(LookupError, TypeError):
+        return body["incomplete_details"]["reason"]
+    return body.get("stop_reason") or body.get("status")
+
+
+def _invalid(reason: str, detail: str) -> TurnFailed:
+    return stop_reasons.failure(Stop.INVALID, reason, detail)
+
+
+def _arguments(given: Any) -> str:
+    """Servers leave out the arguments of a tool that takes none, and some send an object in place of its JSON."""
+    text = given if isinstance(given, str) else json.dumps(given)
+    return "{}" if text.strip() in ("", "null") else text
+
+
+def _identified(calls: list[Message], key: str) -> None:
+    """Gives a new id to each call that has none, or that of another call."""
+    seen = set()
+    for call in calls:
+        if not (isinstance(call.get(key), str) and call[key]) or call[key] in seen:
+            call[key] = secrets.token_hex(5)[:9]  # Mistral takes only nine letters or digits
+        seen.add(call[key])
+
+
+class Reader:
+    format: str
+
+    def turn(self, body: dict[str, Any]) -> Turn:
+        """Raises TurnFailed unless the turn has finished or paused, and a conversation would accept its reply."""
+        if error := body.get("error") or (body.get("object") == "error" and body):
+            raise stop_reasons.reported(error)
+        try:
+            reason, detail = self._reason(body)
+            stop = stop_reasons.check(self.format, reason, detail)
+            reply = [json.loads(formats.text_of(message)) for message in self._reply(body)]
+            sides = {formats.named(self.format).shape(message).side for message in reply}
+            calls, answer = self.calls(reply), self._answer(reply)
+        except (UsageError, Unstorable) as refusal:
+            raise _invalid("malformed", str(refusal)) from refusal
+        except (LookupError, TypeError, AttributeError) as fault:
+            raise _invalid("malformed", f"it is not a response of {self.format} ({fault!r})") from fault
+        if sides - {"model", "reasoning"}:
+            raise _invalid("malformed", "it holds a message that is not the model's")
+        if not all(isinstance(call.name, str) and call.name for call in calls):
+            raise _invalid("malformed", "a tool call has no name")
+        if calls or (reply and (stop is Stop.PAUSED or self._is_preamble(reply))):
+            return Turn(reply, None)
+        if reason in _PROMISE_CALLS:
+            raise _invalid("malformed", f"it ended with {reason}, and has no tool call")
+        if not (answer.strip() or self._has_image(reply)):
+            raise _invalid("empty", "it has no text and no tool call")
+        return Turn(reply, answer)
+
+    def calls(self, reply: list[Message]) -> list[ToolCall]:
+        raise NotImplementedError
+
+    def first_answer(self, reply: list[Message]) -> str:
+        """The answer in a reply that was recorded in format 1, on which the run's later calls may depend."""
+        return self._answer(reply)
+
+    def _reason(self, body: dict[str, Any]) -> tuple[str | None, str]:
+        """The word for `stop_reasons`, and any explanation that came with it."""
+        raise NotImplementedError
+
+    def _reply(self, body: dict[str, Any]) -> list[Message]:
+        """The messages to append: with all that the server needs back, and nothing that it would refuse."""
+        raise NotImplementedError
+
+    def _answer(self, reply: list[Message]) -> str:
+        raise NotImplementedError
+
+    def _is_preamble(self, reply: list[Message]) -> bool:
+        return False
+
+    def _has_image(self, reply: list[Message]) -> bool:
+        return False
+
+
+class OpenAIChat(Reader):
+    format = "openai-chat"
+
+    def _reason(self, body: dict[str, Any]) -> tuple[str | None, str]:
+        choice = body["choices"][0]
+        if choice.get("error"):
+            raise stop_reasons.reported(choice["error"])
+        message = choice.get("message") or {}
+        parts = message["content"] if isinstance(message.get("content"), list) else []
+        if refusal := next((p["refusal"] for p in [message, *parts] if isinstance(p, dict) and p.get("refusal")), None):
+            return "refusal", str(refusal)
+        return choice.get("finish_reason"), str(choice.get("native_finish_reason") or "")
+
+    def _reply(self, body: dict[str, Any]) -> list[Message]:
+        # Unknown fields stay, as they carry reasoning and its signatures. DeepSeek needs even empty reasoning back.
+        given = body["choices"][0]["message"]
+        kept = {name: value for name, value in given.items() if value or (name, value) == ("reasoning_content", "")}
+        message = {"content": "", **kept, "role": "assistant"}
+        for name in ("annotations", "executed_tools"):
+            message.pop(name, None)
+        if isinstance(parts := message["content"], list):
+            message["content"] = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+        if audio := message.get("audio"):
+            message |= {"audio": {"id": audio["id"]}, "content": message["content"] or audio.get("transcript", "")}
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(self._call, message["tool_calls"]))
+            _identified(message["tool_calls"], "id")
+        return [message]
+
+    def _call(self, given: Message) -> Message:
+        function = given["function"] | {"arguments": _arguments(given["function"].get("arguments"))}
+        return {k: v for k, v in given.items() if k != "index"} | {"type": "function", "function": function}
+
+    def calls(self, reply: list[Message]) -> list[ToolCall]:
+        return [
+            ToolCall(call["id"], call["function"]["name"], _arguments(call["function"].get("arguments")))
+            for call in reply[0].get("tool_calls", ())
+        ]
+
+    def _answer(self, reply: list[Message]) -> str:
+        if isinstance(content := reply[0]["content"], str):
+            return content
+        return "".join(part["text"] for part in content if part.get("type") == "text")
+
+    def first_answer(self, reply: list[Message]) -> str:
+        return str(reply[0]["content"] or reply[0].get("refusal", ""))
+
+    def _has_image(self, reply: list[Message]) -> bool:
+        return "images" in reply[0]
+
+
+class OpenAIResponses(Reader):
+    format = "openai-responses"
+
+    def _reason(self, body: dict[str, Any]) -> tuple[str | None, str]:
+        exact = (body.get("incomplete_details") or {}).get("reason")
+        reason = stop_reasons.responses_reason(body.get("status"), exact, None)
+        if stop_reasons.outcome(self.format, reason) is not Stop.FINISHED:
+            return exact or reason, ""
+        if refusals := [part.get("refusal", "") for part in self._parts(body["output"]) if part["type"] == "refusal"]:
+            return "refusal", " ".join(refusals)
+        said = [item for item in body["output"] if item["type"] in ("message", "function_call")]
+        return "incomplete" if any(item.get("status") == "incomplete" for item in said) else reason, ""
+
+    def _reply(self, body: dict[str, Any]) -> list[Message]:
+        reply = [{k: v for k, v in item.items() if k != "created_by"} for item in body["output"]]
+        calls = [item for item in reply if item["type"] == "function_call"]
+        for call in calls:
+            call["arguments"] = _arguments(call.get("arguments"))
+        _identified(calls, "call_id")
+        return reply
+
+    def _parts(self, items: list[Message]) -> list[Message]:
+        return [part for item in items if item["type"] == "message" for part in item["content"]]
+
+    def calls(self, reply: list[Message]) -> list[ToolCall]:
+        calls = [item for item in reply if item["type"] == "function_call"]
+        return [ToolCall(call["call_id"], call["name"], _arguments(call.get("arguments"))) for call in calls]
+
+    def _answer(self, reply: list[Message]) -> str:
+        return self.first_answer([item for item in reply if item.get("phase") != "commentary"])
+
+    def first_answer(self, reply: list[Message]) -> str:
+        return "".join(part.get("text") or part.get("refusal", "") for part in self._parts(reply))
+
+    def _is_preamble(self, reply: list[Message]) -> bool:
+        return {item.get("phase") for item in reply if item["type"] == "message"} == {"commentary"}
+
+    def _has_image(self, reply: list[Message]) -> bool:
+        return any(item["type"] == "image_generation_call" and item.get("result") for item in reply)
+
+
+class Anthropic(Reader):
+    format = "anthropic"
+
+    def _reason(self, body: dict[str, Any]) -> tuple[str | None, str]:
+        if not body.keys() & {"content", "stop_reason"}:
+            raise KeyError("content")
+        return body.get("stop_reason"), str((body.get("stop_details") or {}).get("explanation") or "")
+
+    def _reply(self, body: dict[str, Any]) -> list[Message]:
+        # The API refuses a blank text block, and white space at the end of a turn that is to go on.
+        blocks: list[Message] = []
+        for block in body["content"]:
+            if block["type"] != "text" or block["text"].strip():
+                blocks.append(dict(block))
+            elif blocks and blocks[-1]["type"] == "text":  # such as the space between two citations
+                blocks[-1]["text"] += block["text"]
+        if blocks and blocks[-1]["type"] == "text" and body["stop_reason"] == "pause_turn":
+            blocks[-1]["text"] = blocks[-1]["text"].rstrip()
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        for call in calls:
+            call["input"] = {**(call.get("input") or {})}
+        _identified(calls, "id")
+        return [{"role": "assistant", "content": blocks}] if blocks else []
+
+    def _blocks(self, reply: list[Message], kind: str) -> list[Any]:
+        return [block for message in reply for block in message["content"] if block["type"] == kind]
+
+    def calls(self, reply: list[Message]) -> list[ToolCall]:
+        return [ToolCall(use["id"], use["name"], json.dumps(use["input"])) for use in self._blocks(reply, "tool_use")]
+
+    def _answer(self, reply: list[Message]) -> str:
+        return "".join(block["text"] for block in self._blocks(reply, "text"))
+
+
+BY_FORMAT = {reader.format: reader for reader in (OpenAIChat(), OpenAIResponses(), Anthropic())}
+_TELLING_FIELDS = {"choices": "openai-chat", "output": "openai-responses", "stop_reason": "anthropic"}
+
+
+def summary_in(result: Any) -> str:
+    """The summary in what a `summarise` step returned: text, or a whole response, which shows if it was cut off."""
+    if result is not None and not isinstance(result, str):
+        body = body_of(result)
+        if not (format := next((format for name, format in _TELLING_FIELDS.items() if name in body), None)):
+            raise UsageError(
+                f"summarise must return text or a model's response, and returned a {type(result).__name__}."
+            )
+        result = BY_FORMAT[format].turn(body).answer
+    if not (result and result.strip()):
+        raise _invalid("empty", "the summary has no text")
+    return str(result)
