@@ -171,8 +171,9 @@ def test_an_answer_that_is_cut_for_another_reason_compacts_nothing(project, mode
     limit = {"openai-chat": "max_completion_tokens", "openai-responses": "max_output_tokens", "anthropic": "max_tokens"}
     half = [("pay", {"order": "W1", "cents": 50})]
     model.script = [Cut(half, written=4096), Cut(half, written=900, read=100), Cut(half, 30), Cut("Refun", 29)]
-    for limits in ({}, {}, {limit[model.format]: 30}, {limit[model.format]: 30}):
-        project.edit(LIMITS=limits)
+    for number in range(4):
+        if number == 2:
+            project.edit(LIMITS={limit[model.format]: 30})
         with pytest.raises(waypost.RunFailed, match="cut off at a limit"):
             project.call()
     assert (model.script, notes("bank"), model.summaries) == ([], [], 0)

@@ -35,7 +35,7 @@ class Agent:
     def __init__(self, format, script, *, summaries=(), history=(), budget=None, is_async=False, **options):
         self.format, self.script, self.summaries = format, script, list(summaries) or [body(format, "So far.")]
         self.requests, self.summary_requests, self.paid = [], [], []
-        self.app = app = waypost.App("turns", store="state.db")
+        self.app = app = waypost.App("turns", store=options.pop("store_at", "memory:"))
 
         @app.effect
         def pay(cents: int = 1) -> str:
@@ -99,11 +99,17 @@ def reasons(*outcomes):
     ("format", "reason", "outcome"),
     [*reasons("refused", "cut_off", "failed"), (CHAT, "odd", "unknown"), (CLAUDE, "odd", "unknown")],
 )
-def test_an_unfinished_turn_pays_nothing_costs_its_tokens_and_is_asked_afresh(agent, format, reason, outcome):
+def test_an_unfinished_turn_pays_nothing_and_is_asked_afresh(agent, format, reason, outcome):
     loop = agent(format, [body(format, "The refund is 1", PAY, reason=reason), body(format, "Done.")])
     error = loop.failure()
     assert (error.reason, error.outcome, len(loop.requests)) == (reason, outcome, 1)
     assert (loop.run(), loop.paid, len(loop.sent())) == ("Done.", [], 1)
+
+
+@each_format
+def test_the_tokens_of_a_rejected_reply_are_spent(agent, format):
+    loop = agent(format, [body(format, ""), body(format, "Ha", reason=CUT[format])], store_at="state.db")
+    loop.failure()
     with waypost.Client("state.db") as store:
         assert store.explain("r").to_json()["spent"]["tokens"] == 60
 

@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 def for_summary(options: dict[str, Any], least_tokens: int = 0) -> dict[str, Any]:
     """The options without those that shape the loop's answers, and with limits of at least `least_tokens`."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in options.items():
         if name in _NESTED_OPTIONS and isinstance(value, dict):
             kept |= {name: inner} if (inner := for_summary(value, least_tokens)) else {}

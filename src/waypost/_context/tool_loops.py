@@ -14,7 +14,7 @@ from waypost._context import images, providers, replies, summaries
 from waypost._context.conversation import Conversation
 from waypost._context.formats import Message
 from waypost._context.notes import notes
-from waypost._context.providers import Result
+from waypost._context.providers import Result, Tool
 from waypost._context.replies import ToolCall
 from waypost._context.tools import Callee, refusal_text
 from waypost._errors import OutOfTurns, TurnFailed, UsageError
@@ -150,10 +150,18 @@ class ToolLoop:
     def _options(self, format: str) -> dict[str, Any]:
         return dict(providers.BY_FORMAT[format].defaults) | {k: _value(v) for k, v in self._request.items()}
 
-    async def _send(self, driver: Driver, format: str, options: dict[str, Any], *request: Any) -> dict[str, Any]:
+    async def _send(
+        self,
+        driver: Driver,
+        format: str,
+        options: dict[str, Any],
+        messages: list[Message],
+        tools: list[Tool],
+        system: str | None,
+    ) -> dict[str, Any]:
         """Sends one request, and returns the JSON of its response. Its tokens are spent whatever that holds."""
         report_model(provider=self._provider, model=options["model"], url=str(self._client.base_url))
-        send = functools.partial(providers.BY_FORMAT[format].send, self._client, *request, options)
+        send = functools.partial(providers.BY_FORMAT[format].send, self._client, messages, tools, system, options)
         body = replies.body_of((await driver.invoke(send)).unwrap())
         for polls in range(_MOST_POLLS):  # a request with background=True returns before the model has answered
             if body.get("status") not in ("queued", "in_progress") or not options.get("background"):
