@@ -67,6 +67,7 @@ def test_an_unfinished_turn_raises_an_error_of_the_right_class(format, reason, o
         ({"code": 502, "message": "Provider returned error"}, "interrupted", "transient"),
         ({"code": "429", "message": "Slow down"}, "interrupted", "rate_limited"),
         ({"type": "overloaded_error"}, "interrupted", "transient"),
+        ({"type": "unavailable_error", "message": "Loading model"}, "interrupted", "transient"),
         ({"code": "insufficient_quota"}, "failed", "permanent"),
         ({"code": 402, "message": "Insufficient credits"}, "failed", "permanent"),
         ({"code": 400, "metadata": {"raw": "prompt is too long: 9 > 8"}}, "window_full", "context_overflow"),

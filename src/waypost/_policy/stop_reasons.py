@@ -75,7 +75,8 @@ _SENTENCES = {
     Stop.UNKNOWN: "The model's turn ended for a reason that Waypost does not know",
 }
 _STATUSES = {
-    **dict.fromkeys(["rate_limit_exceeded", "rate_limit_error", "insufficient_quota"], 429),
+    **dict.fromkeys(["rate_limit_exceeded", "rate_limit_error", "too_many_requests", "insufficient_quota"], 429),
+    **dict.fromkeys(["service_unavailable", "service_unavailable_error", "unavailable_error"], 503),
     **dict.fromkeys(["server_error", "api_error", "overloaded_error", "timeout_error", "vector_store_timeout"], 500),
 }
 """The HTTP status that goes with an error's code or type."""
