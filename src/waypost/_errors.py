@@ -93,10 +93,6 @@ class TurnFailed(WaypostError):
         self.body: Any = None
 
 
-class InvalidTurn(TurnFailed, InvalidOutput):
-    """The `TurnFailed` whose outcome is `invalid`, which a step retries as it does any invalid output."""
-
-
 class BreakerOpen(WaypostError):
     """A step was not tried, as its breaker is open."""
 

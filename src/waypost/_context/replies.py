@@ -108,10 +108,10 @@ class Reader:
             reply = [json.loads(formats.text_of(message)) for message in self._reply(body)]
             sides = {formats.named(self.format).shape(message).side for message in reply}
             calls, answer = self.calls(reply), self._answer(reply)
-        except (UsageError, Unstorable) as refusal:
-            raise _invalid("malformed", str(refusal)) from refusal
-        except (LookupError, TypeError, AttributeError) as fault:
-            raise _invalid("malformed", f"it is not a response of {self.format} ({fault!r})") from fault
+        except (UsageError, Unstorable, LookupError, TypeError, AttributeError) as fault:
+            is_explained = isinstance(fault, UsageError | Unstorable)
+            failure = _invalid("malformed", str(fault) if is_explained else f"it is not in {self.format} ({fault!r})")
+            raise failure from failure.__cause__
         if sides - {"model", "reasoning"}:
             raise _invalid("malformed", "it holds a message that is not the model's")
         if not all(isinstance(call.name, str) and call.name for call in calls):

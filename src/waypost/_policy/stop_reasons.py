@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
-from waypost._errors import InvalidTurn, TurnFailed
+from waypost._errors import InvalidOutput, TurnFailed
 from waypost._policy.classes import ErrorClass, classify
 
 
@@ -111,14 +111,18 @@ def check(format: str, reason: str | None, detail: str = "") -> Stop:
 
 
 def failure(stop: Stop, reason: str | None, detail: str = "") -> TurnFailed:
-    """The error for a turn, which `classify` sorts as its outcome demands. `detail` is the provider's explanation."""
+    """The error for a turn, which `classify` sorts as its outcome demands. `detail` is the provider's explanation.
+
+    An invalid turn is retried for its `__cause__`, so do not raise it `from` another error.
+    """
     said = f": {detail[:_DETAIL_CHARACTERS].rstrip('.')}" if detail else ""
-    kind = InvalidTurn if stop is Stop.INVALID else TurnFailed
-    error = kind(f"{_SENTENCES[stop]} ({reason or 'no reason given'}){said}.", reason, stop.value)
+    error = TurnFailed(f"{_SENTENCES[stop]} ({reason or 'no reason given'}){said}.", reason, stop.value)
     if stop is Stop.INTERRUPTED:
         error.status_code = _STATUSES.get(reason or "", 500)
     elif stop is Stop.WINDOW_FULL:
         error.status_code, error.body = 400, {"code": "context_length_exceeded"}
+    elif stop is Stop.INVALID:
+        error.__cause__ = InvalidOutput(detail)
     return error
 
 
