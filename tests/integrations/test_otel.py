@@ -169,6 +169,8 @@ def test_runs_doubts_retries_and_breakers_are_measured(either_store, project, wa
         (1, "ConnectionError"),
         (2, "ConnectionError"),
     ]
+    assert (tries[0].attributes["gen_ai.tool.name"], tries[0].attributes["gen_ai.tool.type"]) == ("ask", "function")
+    assert watched.spans[-1].attributes["error.type"] == "in_doubt"
     assert "hunter2" not in "".join(span.to_json() for span in watched.spans)
 
 
