@@ -1,10 +1,15 @@
 """The classes that an app may store, and their migrations. Stored data can refer only to these classes."""
 
+import contextlib
 import dataclasses
 import enum
+import functools
+import importlib
 import inspect
+import operator
 import sys
 import threading
+import types
 import typing
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,9 +17,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from waypost._errors import Undecodable, UsageError
-from waypost._values import annotations
+from waypost._values import annotations, scalars
+from waypost._values.blobs import Tree
 
 _MOST_HELD = 10_000
+_PLAIN_TYPES: list[Any] = [str, bool, type(None), object, Any, list, dict, tuple, set, frozenset, *scalars.BY_TYPE]
+_TYPE_ARGUMENTS: dict[str, Any] = {kind.__name__: kind for kind in _PLAIN_TYPES} | {
+    "...": ...,
+    "|": types.UnionType,
+    "Union": typing.Union,
+    "Literal": typing.Literal,
+}
+"""What the arguments of a generic model can be made of, besides the classes in the catalog."""
 
 
 class Migration(NamedTuple):
@@ -80,8 +94,27 @@ def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_attrs(cls: type) -> bool:
+    return hasattr(cls, "__attrs_attrs__")
+
+
+def is_stripe_object(cls: type) -> bool:
+    base = loaded("stripe._stripe_object", "StripeObject")
+    return isinstance(base, type) and issubclass(cls, base)
+
+
+def has_fields(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or is_model(cls) or is_named_tuple(cls) or is_attrs(cls)
+
+
 def has_known_shape(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum) or is_model(cls) or is_named_tuple(cls)
+    return has_fields(cls) or issubclass(cls, enum.Enum) or is_stripe_object(cls)
+
+
+def generic_parts(cls: object) -> tuple[Any, ...]:
+    """Returns `(Page, Order)` for the Pydantic model `Page[Order]`, and nothing for any other class."""
+    generic = getattr(cls, "__pydantic_generic_metadata__", None)
+    return (generic["origin"], *generic["args"]) if generic and generic["origin"] else ()
 
 
 def module_name(name: str) -> str:
@@ -108,6 +141,7 @@ class Catalog:
         self.raised: dict[str, type] = {}
         """The error classes raised in this process, by name. A name alone cannot find a class defined in a function."""
         self._classes: dict[str, type] = {}
+        self._searched: set[str] = set()
         self._unread: dict[object, Callable[..., Any]] = {}
         self._lock = threading.RLock()
 
@@ -125,7 +159,7 @@ class Catalog:
             raise UsageError(f"register() takes a class, not {cls!r}.")
         if custom is None and not has_known_shape(cls) and not issubclass(cls, Exception):
             raise UsageError(
-                f"{cls.__qualname__} is not a dataclass, enum, named tuple or Pydantic model, "
+                f"{cls.__qualname__} is not a dataclass, enum, named tuple, attrs class or Pydantic model, "
                 "so register() needs encode= and decode= for it."
             )
         with self._lock:
@@ -142,9 +176,51 @@ class Catalog:
     def name_of(self, cls: type) -> str | None:
         """Returns the name to store `cls` under, or None if that name would not find it again."""
         name = class_name(cls)
+        if parts := generic_parts(cls):
+            return self.name_of(parts[0]) and name
         if self._classes.get(name) is not cls:
             self._catch_up()
         return name if self._classes.get(name) is cls else None
+
+    def recipe(self, annotation: Any) -> Tree:
+        """Describes a type such as `Page[list[Order]]`, which may not exist yet in the process that reads it.
+
+        A part that cannot be described is None.
+        """
+        origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+        if origin is typing.Literal:
+            return ["Literal", *({"is": part} if type(part) in (str, int, bool) else None for part in parts)]
+        if origin is not None:
+            return [self.recipe(part) for part in (origin, *parts)]
+        if parts := generic_parts(annotation):
+            return [self.recipe(part) for part in parts]
+        if isinstance(annotation, typing.TypeVar):
+            return {"variable": f"{module_name(annotation.__module__)}:{annotation.__name__}"}
+        if name := next((name for name, kind in _TYPE_ARGUMENTS.items() if kind is annotation), None):
+            return name
+        return self.name_of(annotation) if isinstance(annotation, type) else None
+
+    def _made(self, recipe: Tree) -> Any:
+        if type(recipe) is list:
+            origin, *parts = map(self._made, recipe)
+            if origin is types.UnionType:
+                return functools.reduce(operator.or_, parts)
+            return origin[parts[0] if len(parts) == 1 else tuple(parts)]
+        if type(recipe) is str:
+            return _TYPE_ARGUMENTS[recipe] if recipe in _TYPE_ARGUMENTS else self.find(recipe)
+        if recipe and "is" in recipe:
+            return recipe["is"]
+        if recipe and isinstance(found := loaded(*recipe["variable"].split(":")), typing.TypeVar):
+            return found
+        raise Undecodable("an argument of its generic class is not known")
+
+    def find_generic(self, name: str, recipe: Tree) -> type:
+        """Finds a class such as `Page[Order]`. Without its arguments it gives `Page`, whose objects compare equal."""
+        with contextlib.suppress(Undecodable, TypeError):  # the class may take other arguments now
+            return typing.cast(type, self._made(recipe))
+        with contextlib.suppress(Undecodable):
+            return self.find(name)
+        return self.find(name.partition("[")[0])
 
     def registered(self, name: str) -> type | None:
         return self._classes.get(name) or self._classes.get(name.partition(":")[2])
@@ -179,7 +255,8 @@ class Catalog:
 
     def _admit_subclasses(self, cls: type, seen: set[int]) -> None:
         subclass: type
-        for subclass in cls.__subclasses__():
+        # Newest first: a decorator that adds slots makes a second class, and the first lingers under the same name.
+        for subclass in reversed(cls.__subclasses__()):
             if class_name(subclass) not in self._classes:
                 self._admit(subclass, seen)
 
@@ -208,8 +285,34 @@ class Catalog:
         elif not hasattr(annotation, "__required_keys__"):  # a TypedDict is stored as a dict, but has fields
             return []
         if is_model(annotation):
-            return [field.annotation for field in getattr(annotation, "model_fields", {}).values()]
-        return list(annotations.of_class(annotation).values())
+            fields = [field.annotation for field in getattr(annotation, "model_fields", {}).values()]
+            return [*fields, *generic_parts(annotation), *self._possible_extras(annotation)]
+        if is_stripe_object(annotation):
+            return self._stripe_classes()
+        declared = [field.type for field in getattr(annotation, "__attrs_attrs__", ())]
+        return [*annotations.of_class(annotation).values(), *declared]
+
+    def _possible_extras(self, model: Any) -> list[type]:
+        """The models defined beside one that allows extra fields. LiteLLM keeps its `Usage` in such a field."""
+        if model.model_config.get("extra") != "allow" or model.__module__ in self._searched:
+            return []
+        self._searched.add(model.__module__)
+        members = list(getattr(sys.modules.get(model.__module__), "__dict__", {}).values())
+        classes = [cls for cls in members if issubclass(type(cls), type) and cls.__module__ == model.__module__]
+        return list(filter(is_model, classes))
+
+    def _stripe_classes(self) -> list[type]:
+        """Loads all of Stripe's resources, as any of them can be expanded inside another.
+
+        Stripe imports each when a response first names it, which stored bytes may not do.
+        """
+        if "stripe" in self._searched:
+            return []
+        self._searched.add("stripe")
+        stripe, table = sys.modules["stripe"], importlib.import_module("stripe._object_classes")
+        modes = {"V1": table.OBJECT_CLASSES, "V2": table.V2_OBJECT_CLASSES}
+        resources = [table.get_object_class(mode, name) for mode, names in modes.items() for name in names]
+        return [*resources, stripe.v2.ListObject, stripe.ErrorObject, stripe.StripeObject]
 
 
 def loaded(module: str, qualname: str) -> object:

@@ -19,7 +19,8 @@ from typing import Any
 from waypost._errors import UsageError
 from waypost._values import annotations
 from waypost._values.blobs import MAX_BYTES, MAX_DEPTH
-from waypost._values.catalog import Catalog, is_model
+from waypost._values.catalog import Catalog, is_attrs, is_model, is_stripe_object
+from waypost._values.libraries import arrays, models
 from waypost._values.secrets import MASK, is_secret_type
 
 _MASKED_TEXT = re.compile(r':\*\*\*@|: ?"\*\*\*"')  # in a URL, or in JSON
@@ -122,14 +123,21 @@ def _convert_in_parts(text: str, annotation: Any, catalog: Catalog, unsupported:
         return [convert(write_json(item), parts[0], catalog) for item in parsed]
     if origin is dict and parts[0] is str and isinstance(parsed, dict):
         return {key: convert(write_json(item), parts[1], catalog) for key, item in parsed.items()}
-    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation) and isinstance(parsed, dict):
+    if isinstance(annotation, type) and (names := _parameters(annotation)) is not None and isinstance(parsed, dict):
         hints = annotations.of_class(annotation)
         fields = {key: convert(write_json(item), hints.get(key, Any), catalog) for key, item in parsed.items()}
         try:
-            return annotation(**fields)
+            return annotation(**{names.get(key, key): field for key, field in fields.items()})
         except TypeError as error:
             raise ValueError(str(error)) from None
     raise ValueError(f"it cannot be read as {annotation} ({unsupported})")
+
+
+def _parameters(cls: Any) -> dict[str, str] | None:
+    """The constructor's parameter for each field of a dataclass or an attrs class, and None for other classes."""
+    if dataclasses.is_dataclass(cls):
+        return {field.name: field.name for field in dataclasses.fields(cls)}
+    return {field.name: field.alias for field in cls.__attrs_attrs__} if is_attrs(cls) else None
 
 
 def _by_other_means(cls: Any, raw: Any, catalog: Catalog) -> Any:
@@ -148,6 +156,10 @@ def _by_other_means(cls: Any, raw: Any, catalog: Catalog) -> Any:
             invalid: Any = error
             problems = [f"{'.'.join(map(str, p['loc'])) or cls.__name__}: {p['msg']}" for p in invalid.errors()]
             raise ValueError("; ".join(problems)) from None
+    if arrays.is_numpy(typing.get_origin(cls) or cls):
+        return arrays.from_json(cls, raw)
+    if isinstance(cls, type) and is_stripe_object(cls) and isinstance(raw, dict):
+        return typing.cast(Any, cls).construct_from(raw, models.NO_STRIPE_KEY)
     if isinstance(cls, type) and issubclass(cls, pathlib.PurePath):
         return cls(raw)
     if isinstance(cls, type) and is_secret_type(cls) and isinstance(raw, str):
@@ -158,9 +170,8 @@ def _by_other_means(cls: Any, raw: Any, catalog: Catalog) -> Any:
 
 
 def _refuse_unread_keys(raw: Any, value: Any) -> None:
-    """Refuses keys that a dataclass lacks. msgspec ignores them, so a misspelt field would silently get its default."""
-    if isinstance(raw, dict) and dataclasses.is_dataclass(value):
-        names = {field.name for field in dataclasses.fields(value)}
+    """Refuses keys that a class lacks. msgspec ignores them, so a misspelt field would silently get its default."""
+    if isinstance(raw, dict) and (names := _parameters(type(value))) is not None:
         for key, item in raw.items():
             if key not in names:
                 raise ValueError(f"{type(value).__qualname__} has no field {key!r}")

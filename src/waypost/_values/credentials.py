@@ -122,7 +122,7 @@ def _text(tree: Tree) -> str | None:
     """Returns the text of a string, of bytes or of an enum member, and None for anything else."""
     if (tag := _tag(tree)) in ("bytes", "bytearray"):
         return base64.b64decode(tree["v"]).decode(errors="replace")
-    text = tree["v"] if tag == "enum" else tree
+    text = tree["v"] if tag in ("enum", "numpy") else tree
     return text if type(text) is str else None
 
 
@@ -170,7 +170,7 @@ class _Masking:
             return tree | {part: self._fields(tree[part]) for part in ("v", "others", "private") if part in tree}
         if tag in _MAPPINGS:
             return tree | {"v": [part for at in range(0, len(body), 2) for part in self.named(None, body[at : at + 2])]}
-        if tag in ("tuple", "deque", "custom", WITHHELD):
+        if tag in ("tuple", "deque", "custom", "numpy", WITHHELD):
             return tree | {"v": self.named(None, body)}
         return tree | {"v": [self.named(None, item) for item in body]} if tag in ("set", "frozenset") else tree
 
@@ -207,7 +207,7 @@ def texts(found: Iterable[Tree]) -> Iterator[str]:
             yield text
             if (header := re.fullmatch(r"(?i:bearer|basic|token) +(\S+)", text)) is not None:
                 yield header[1]
-        elif type(tree) is list or tag in ("tuple", "custom"):
+        elif type(tree) is list or tag in ("tuple", "custom", "numpy"):
             yield from texts(tree if type(tree) is list else [tree["v"]])
         elif type(tree) is dict and type(fields := tree["v"] if tag == "object" else tree) is dict:
             # Only long values count, because these also hold ordinary words, such as {"type": "string"} in a schema.

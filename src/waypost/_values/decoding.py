@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from waypost._errors import Undecodable
-from waypost._values import models, scalars
+from waypost._values import scalars
 from waypost._values.blobs import Tree
-from waypost._values.catalog import Catalog, Former, is_model, is_named_tuple
+from waypost._values.catalog import Catalog, Former, is_attrs, is_model, is_named_tuple, is_stripe_object
 from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES
+from waypost._values.libraries import arrays, models
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCES.items()}
 _MAPPINGS = {tag: kind for kind, tag in MAPPINGS.items()}
@@ -43,12 +44,19 @@ def _value(tree: Tree, catalog: Catalog) -> Any:
         parts = [_value(item, catalog) for item in body]
         pairs = dict(zip(parts[::2], parts[1::2], strict=True))
         return _MAPPINGS[tag](FACTORIES[tree["factory"]], pairs) if tag == "defaultdict" else _MAPPINGS[tag](pairs)
+    if tag == "numpy":
+        return arrays.build(tree["dtype"], tree.get("shape"), _value(body, catalog))
     if tag == "enum":
-        return _member(catalog.find(tree["class"]), tree["member"])
+        cls = catalog.find(tree["class"])
+        is_made_up = "made_from" in tree and issubclass(cls, enum.Enum)
+        return cls(_value(tree["made_from"], catalog)) if is_made_up else _member(cls, tree["member"])
     if tag == "custom":
         return _custom(catalog.find(tree["class"]), _value(body, catalog), catalog)
     if tag == "object":
-        return _instance(catalog.find(tree["class"]), tree, catalog)
+        name = tree["class"]
+        is_generic = "generic" in tree or name.endswith("]")
+        cls = catalog.find_generic(name, tree.get("generic")) if is_generic else catalog.find(name)
+        return _instance(cls, tree, catalog)
     raise Undecodable(f"it holds a value of an unknown form, {tag!r}")
 
 
@@ -77,10 +85,14 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     for name, field in tree["v"].items():
         by_pydantic = type(field) is dict and field.get("$") == "json"
         stored[name] = models.field_from_json(cls, name, field["v"]) if by_pydantic else _value(field, catalog)
+    if is_stripe_object(cls):
+        return models.stripe_object(cls, stored)
     others, private = (
         {name: _value(item, catalog) for name, item in tree.get(part, {}).items()} for part in ("others", "private")
     )
     defaults, migration, version = _defaults(cls), catalog.migrations.get(cls), tree.get("version", 1)
+    deleted = {name for name in tree.get("deleted", ()) if defaults.get(name)}
+    defaults = {name: default for name, default in defaults.items() if name not in deleted} if deleted else defaults
     known_version = migration.version if migration else 1
     if version > known_version:
         raise Undecodable(f"it holds version {version} of {cls.__qualname__}, and this code has {known_version}")
@@ -89,7 +101,7 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
         current = migration.apply(cls, stored, version)
     fields = _fit(cls, defaults, current)
     if is_model(cls):
-        value = models.build(cls, fields, others, private, set(current) - set(tree.get("unset", ())))
+        value = models.build(cls, fields, others, private, {*current, *deleted} - set(tree.get("unset", ())))
     else:
         value = _build(cls, fields, others)
     qualname = tree["class"].partition(":")[2]
@@ -103,6 +115,8 @@ def _build(cls: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
     value = tuple.__new__(cls, fields.values()) if is_named_tuple(cls) else cls.__new__(cls)
     for name, field in (others if is_named_tuple(cls) else fields | others).items():
         object.__setattr__(value, name, field)
+    if is_attrs(cls) and models.CACHED_HASH in getattr(getattr(cls.__hash__, "__code__", None), "co_names", ()):
+        object.__setattr__(value, models.CACHED_HASH, None)  # as the constructor does under cache_hash=True
     return value
 
 
@@ -133,6 +147,8 @@ def _defaults(cls: Any) -> dict[str, Callable[[], Any] | None]:
         return {name: of_model_field(field) for name, field in cls.model_fields.items()}
     if is_named_tuple(cls):
         return {name: constant(cls._field_defaults.get(name, dataclasses.MISSING)) for name in cls._fields}
+    if not dataclasses.is_dataclass(cls):
+        return models.attrs_defaults(cls)
     return {
         field.name: constant(field.default) if field.default_factory is dataclasses.MISSING else field.default_factory
         for field in dataclasses.fields(cls)

@@ -10,9 +10,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from waypost._errors import Unstorable
-from waypost._values import credentials, models, scalars, secrets
+from waypost._values import credentials, scalars, secrets
 from waypost._values.blobs import MAX_BYTES, MAX_DEPTH, Tree, parse, serialise
-from waypost._values.catalog import Catalog, has_known_shape, is_model, is_named_tuple
+from waypost._values.catalog import (
+    Catalog,
+    generic_parts,
+    has_known_shape,
+    is_attrs,
+    is_model,
+    is_named_tuple,
+    is_stripe_object,
+)
+from waypost._values.libraries import arrays, models
 
 SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", collections.deque: "deque"}
 MAPPINGS: dict[type, str] = {
@@ -92,7 +101,7 @@ class Encoder:
     traversal.
     """
 
-    __slots__ = ("canonical", "catalog", "purpose", "reused", "room_bytes", "seen", "sorts", "suspects")
+    __slots__ = ("canonical", "catalog", "foreign", "purpose", "reused", "room_bytes", "seen", "sorts", "suspects")
 
     def __init__(self, catalog: Catalog, purpose: Purpose = Purpose.STORE) -> None:
         self.catalog = catalog
@@ -103,6 +112,8 @@ class Encoder:
         self.seen: dict[tuple[int, int], tuple[Tree, int, Any]] = {}
         """Each part's tree and size, by id and depth. The part itself is kept too, so that its id is not reused."""
         self.reused = False
+        self.foreign = 0
+        """How many values of NumPy, attrs and Stripe the encoder has seen."""
         self.suspects = False
         """Whether the encoder has seen a name that may be a credential's."""
 
@@ -174,7 +185,11 @@ class Encoder:
         if kind in SEQUENCES:
             return self.sequence(value, depth + 1)
         if has_known_shape(kind):
+            self.foreign += not dataclasses.is_dataclass(kind) and (is_attrs(kind) or is_stripe_object(kind))
             return self.instance(value, depth + 1)
+        if arrays.is_numpy(kind):
+            self.foreign += 1
+            return self.array(value, depth + 1)
         return self.unknown(value, depth + 1)
 
     def unknown(self, value: Any, depth: int) -> Tree:
@@ -200,6 +215,21 @@ class Encoder:
             return {"$": scalar.tag, "v": body}
         except ValueError as error:
             raise _Refused(f"is a {type(value).__name__} that cannot be stored: {error}") from None
+
+    def array(self, value: Any, depth: int) -> Tree:
+        """Encodes a NumPy array or scalar. Its items are ordinary trees, to be shown and masked without NumPy."""
+        if not arrays.is_storable(value.dtype):
+            raise _Refused(
+                f"has the NumPy dtype {value.dtype}, which cannot be stored; convert it with astype() or tolist()"
+            )
+        if depth + value.ndim > MAX_DEPTH:
+            raise _Refused(_TOO_DEEP)
+        if value.nbytes > self.room_bytes:
+            raise _Refused(TOO_LARGE)
+        self.spend(_TAG_BYTES + arrays.least_bytes(value.shape))
+        flat = [self.tree(item, depth + value.ndim) for item in arrays.items(value)]
+        self.suspects |= value.dtype.kind in "OSU"  # a row may be a header's name and value
+        return {"$": "numpy", **arrays.layout(value), "v": arrays.nested(flat, value.shape)}
 
     def items(self, values: Any, depth: int) -> list[Tree]:
         self.spend(2 * len(values) or 1)
@@ -278,11 +308,17 @@ class Encoder:
             shown = value.value if type(value.value) in (str, int) else value.name
             member = value.value if isinstance(value, enum.Flag) else value.name
             self.spend(len(serialise([member, shown])))
-            return {"$": "enum", "class": name, "member": member, "v": shown}
+            found = {"$": "enum", "class": name, "member": member, "v": shown}
+            # An SDK's `_missing_` may make up a member for a value that is newer than the SDK.
+            is_made_up = not (self.canonical or isinstance(value, enum.Flag) or member in cls.__members__)
+            return found | {"made_from": self.tree(value.value, depth)} if is_made_up else found
         if not is_named_tuple(cls) and any(base.__module__ == "builtins" for base in cls.__mro__[:-1]):
             raise _Refused(
                 f"is of type {cls.__qualname__}, which extends a built-in type and needs encode= and decode="
             )
+        if is_stripe_object(cls):
+            data = value.to_dict(recursive=False)
+            return {"$": "object", "class": name, "v": self.fields(data, data.items(), depth)}
         if self.purpose is Purpose.DIGEST and (former := self.catalog.formers.of(value)):
             return {"$": "object", "class": former.qualname, "v": self.fields(value, former.fields.items(), depth)}
         names, others = _layout(value)
@@ -292,7 +328,11 @@ class Encoder:
         if not self.canonical and (migration := self.catalog.migrations.get(cls)) and migration.version > 1:
             tree["version"] = migration.version
         if is_model(cls) and not self.canonical:
-            tree["unset"] = [field for field in names if field not in value.model_fields_set]
+            tree["unset"] = [field for field in cls.model_fields if field not in value.model_fields_set]
+            if len(names) < len(cls.model_fields):
+                tree["deleted"] = [field for field in cls.model_fields if field not in names]
+            if generic_parts(cls):
+                tree["generic"] = self.catalog.recipe(cls)
             if value.__pydantic_private__:
                 tree["private"] = self.fields(value, value.__pydantic_private__.items(), depth)
         return tree
@@ -304,8 +344,12 @@ class Encoder:
             if name not in credentials.ordinary:
                 self.spend(0)
                 self.suspects |= credentials.is_telling(name, owner)
+            foreign, text = self.foreign, None
             try:
                 trees[name] = self.tree(value, depth)
+                # Stored digests have Pydantic's JSON for such a field, as for a dict that holds a NumPy float.
+                if self.foreign != foreign and self.purpose is Purpose.DIGEST:
+                    text = models.field_as_json(type(owner), name, value)
             except _Refused as refused:
                 final = refused.problem in (*_OF_THE_WHOLE, _SECRET) or not is_model(type(owner))
                 if not final and is_too_large(value, self.catalog):
@@ -314,7 +358,8 @@ class Encoder:
                 if text is None:
                     refused.path.append(f".{name}")
                     raise
-                self.room_bytes, self.suspects = room_bytes, True
+            if text is not None:
+                self.room_bytes, self.suspects, self.foreign = room_bytes, True, foreign
                 self.spend(_TAG_BYTES + len(text))
                 if secrets.mask_urls(text) != text:
                     text = self.secret(text)["v"]
@@ -333,13 +378,19 @@ def _layout(value: Any) -> tuple[list[str], dict[str, Any]]:
     """Returns the names of an instance's declared fields, and its other attributes."""
     cls = type(value)
     if is_model(cls):
-        return list(cls.model_fields), value.__pydantic_extra__ or {}
-    names = list(cls._fields) if is_named_tuple(cls) else [field.name for field in dataclasses.fields(cls)]
+        held = vars(value)  # LiteLLM deletes the optional fields that a response lacks
+        names = [name for name, field in cls.model_fields.items() if name in held or field.is_required()]
+        return names, value.__pydantic_extra__ or {}
+    if is_named_tuple(cls):
+        names = list(cls._fields)
+    else:
+        declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else cls.__attrs_attrs__
+        names = [field.name for field in declared]
     others = {
         name: attribute
         for name, attribute in getattr(value, "__dict__", {}).items()
         if name not in names
-        and not name.startswith("__")
+        and not name.startswith(("__", models.CACHED_HASH))
         and not isinstance(getattr(cls, name, None), functools.cached_property)
     }
     return names, others

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from waypost._errors import Undecodable, Unstorable, WaypostError
-from waypost._values import models
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, class_name, loaded, module_name
 from waypost._values.decoding import from_tree
 from waypost._values.encoding import Encoder, is_too_large
+from waypost._values.libraries import models
 from waypost._values.secrets import Scrubber, mask_urls
 
 _MESSAGE_CHARACTERS = 2000
@@ -37,6 +37,13 @@ class Dropped:
             f"Waypost could not store this error's {vars(self).get('_kind')}, so it has no .{name}; "
             "catch the error inside the step, and raise or return what you need"
         )
+
+
+class _ErrorEncoder(Encoder):
+    """Refuses NumPy's values. Reading one needs NumPy, which perhaps only the step that failed has imported."""
+
+    def array(self, value: Any, depth: int) -> Tree:
+        return self.unknown(value, depth)
 
 
 def _text_of(value: Any) -> str:
@@ -75,7 +82,7 @@ def to_record(error: BaseException, catalog: Catalog, scrubber: Scrubber) -> Tre
 
     An unstorable argument becomes its text, and an unstorable attribute a `Dropped`.
     """
-    return _record(error, Encoder(catalog), scrubber, itertools.count(1))
+    return _record(error, _ErrorEncoder(catalog), scrubber, itertools.count(1))
 
 
 def _record(error: BaseException, encoder: Encoder, scrubber: Scrubber, counter: Iterator[int]) -> Tree:
@@ -173,7 +180,7 @@ def _class_of(record: Tree, catalog: Catalog) -> type[Exception]:
     nearby = [module_name(other) for other in sorted(catalog.modules)] if record["in_app"] else []
     for candidate in (name, *(f"{other}:{qualname}" for other in nearby)):
         if cls := _loaded_error(candidate, catalog):
-            return cls
+            return _with_namesakes(cls)
     if "<locals>" not in qualname and (record["in_app"] or module in sys.modules):
         raise Undecodable(
             f"it raised {qualname} (from {module}), and there is no such class now; "
@@ -182,6 +189,18 @@ def _class_of(record: Tree, catalog: Catalog) -> type[Exception]:
         )
     # The call itself imported or defined the class, so an `except` clause in the workflow can name only its bases.
     return _stand_in(name, [cls for base in record["classes"][1:] if (cls := _loaded_error(base, catalog))])
+
+
+def _with_namesakes(cls: type[Exception]) -> type[Exception]:
+    """Returns a class that each class of this name would catch.
+
+    botocore makes a `ThrottlingException` for each service and each session, and a record cannot tell them apart.
+    """
+    if cls.__module__ != "botocore.errorfactory":
+        return cls
+    base: Any = loaded("botocore.exceptions", "ClientError")
+    namesakes = [other for other in base.__subclasses__() if class_name(other) == class_name(cls)]
+    return _stand_in(class_name(cls), namesakes) if len(namesakes) > 1 else cls
 
 
 def _loaded_error(name: str, catalog: Catalog) -> type[Exception] | None:

@@ -176,6 +176,8 @@ class Scrubber:
             return self.text(tree) if type(tree) is str else tree
         if tree.get("$") in ("bytes", "bytearray"):
             return tree | {"v": self._bytes(tree["v"])}
+        if tree.get("$") == "numpy":
+            return tree | {"v": self.tree(tree["v"])}
         if "$" in tree:  # text directly under a tag is structured or names a class, so it must stay intact
             return {key: item if type(item) is str else self.tree(item) for key, item in tree.items()}
         return {key: self.tree(item) for key, item in tree.items()}

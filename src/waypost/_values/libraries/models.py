@@ -1,10 +1,16 @@
-"""Support for Pydantic's models. Pydantic is never imported here: if there is a model, it is already loaded."""
+"""Support for the classes of Pydantic, attrs and Stripe."""
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from waypost._values.catalog import is_model
+
+CACHED_HASH = "_attrs_cached_hash"
+# A stored Stripe object has lost its key, its account and a list's filters. With no key at all it would use the global
+# one, and a list would then page on through every customer's objects.
+NO_STRIPE_KEY = "a-stored-object-has-no-api-key"
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,6 +46,24 @@ def build(cls: Any, fields: dict[str, Any], extra: dict[str, Any], private: dict
         }
     )
     return model
+
+
+def attrs_defaults(cls: Any) -> dict[str, Callable[[], Any] | None]:
+    """Returns a function that gives each field's default, or None if it has none that can be known beforehand."""
+    attr = sys.modules["attr"]
+
+    def maker(default: Any) -> Any:
+        if isinstance(default, attr.Factory):
+            return None if default.takes_self else default.factory
+        return None if default is attr.NOTHING else lambda: default
+
+    return {field.name: maker(field.default) for field in cls.__attrs_attrs__}
+
+
+def stripe_object(cls: Any, fields: dict[str, Any]) -> Any:
+    value = cls(api_key=NO_STRIPE_KEY)
+    value.__setstate__(fields)
+    return value
 
 
 def is_validation_error(cls: type) -> bool:
