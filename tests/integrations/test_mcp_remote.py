@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import queue
 import socket
 import threading
 from typing import Annotated
@@ -11,7 +12,7 @@ import uvicorn
 from mcp import MCPError, UrlElicitationRequiredError, types
 from mcp.server.mcpserver import Context, MCPServer
 from pydantic import BaseModel, Field
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from waypost._errors import UsageError
 from waypost.integrations.mcp._remote import Post, Remote, headers_of
@@ -50,11 +51,17 @@ class Bank:
                 return types.InputRequiredResult(request_state="again")
             return f"paid {note('bank', order)}"
 
+        self.session, self.resumed, self.renewed = None, queue.SimpleQueue(), asyncio.Event()
         self._app = server.streamable_http_app()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/mcp"
 
     async def __call__(self, scope, receive, send):
+        if b"last-event-id" in dict(scope.get("headers", ())):
+            self.resumed.put(dict(scope["headers"])[b"mcp-session-id"])
+            return await Response(status_code=404)(scope, receive, send)
+        if scope.get("path") == "/mcp/old":
+            return await Response(status_code=307, headers={"location": self.url})(scope, receive, send)
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         body = b""
@@ -69,23 +76,36 @@ class Bank:
         async def lose(_):
             pass
 
-        trouble = self.troubles.pop(0) if b'"tools/call"' in body and self.troubles else None
-        if trouble == 401 or headers.get(b"authorization") != f"Bearer {SECRET}".encode():
+        due = b'"ping"' if self.troubles and self.troubles[0] in ("expire", "busy") else b'"tools/call"'
+        trouble = self.troubles.pop(0) if due in body and self.troubles else None
+        if trouble == "busy":
+            return await Response(status_code=429)(scope, again, send)
+        if self.session and b"notifications/initialized" in body:
+            self.renewed.set()
+        if trouble == "challenge" or headers.get(b"authorization") != f"Bearer {SECRET}".encode():
             error = {"code": -32001, "message": f"{headers.get(b'authorization')} is no good"}
-            return await JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 401)(scope, again, send)
+            refusal = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 401, {"www-authenticate": "Bearer"})
+            return await refusal(scope, again, send)
         if trouble == "expire":
             await self._app(scope | {"method": "DELETE"}, again, lose)
             unread[:] = [{"type": "http.request", "body": body}]
         if trouble in (None, "expire"):
             return await self._app(scope, again, send)
         await self._app(scope, again, lose)
+        if trouble == "pause":
+            self.session, stream = headers[b"mcp-session-id"], [(b"content-type", b"text/event-stream")]
+            await send({"type": "http.response.start", "status": 200, "headers": stream})
+            event = b'id: 1\nretry: 0\ndata: {"jsonrpc":"2.0","method":"notifications/paused"}\n\n'
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+            await self.renewed.wait()
+            return await send({"type": "http.response.body"})
         if trouble != "drop":
-            return await JSONResponse({}, trouble)(scope, again, send)
+            return await JSONResponse({}, trouble, {"location": self.url})(scope, again, send)
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
         return await send({"type": "http.response.body", "body": b"{", "more_body": True})
 
-    def remote(self):
-        return Remote(self.url, {"authorization": f"Bearer {SECRET}"})
+    def remote(self, suffix=""):
+        return Remote(self.url + suffix, {"authorization": f"Bearer {SECRET}"})
 
 
 @pytest.fixture(scope="module")
@@ -130,18 +150,54 @@ def test_a_remote_tool_pays_once_through_questions_and_a_sign_in(bank, mode):
     assert notes("bank") == ["é", "ask", "sign in"]
 
 
+def shake_hands(fence, version="2025-11-25"):
+    hello = {"protocolVersion": version, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    assert fence.ask("initialize", **hello)["result"]["protocolVersion"] == version
+    fence.stdin.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
+
+
 @pytest.mark.parametrize("version", ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"])
 def test_an_expired_session_is_replaced_unseen(bank, version):
     bank.troubles = ["expire"]
     with Fenced(bank.remote()) as fence:
-        hello = {"protocolVersion": version, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-        assert fence.ask("initialize", **hello)["result"]["protocolVersion"] == version
-        fence.stdin.write(b'{"jsonrpc":"2.0","method":"notifications/initialized"}\n')
+        shake_hands(fence, version)
         assert state_of(fence.pay()["result"]) == "done"
     assert (notes("bank"), sum(b'"initialize"' in body for body in bank.bodies)) == (["W1"], 2)
 
 
-@pytest.mark.parametrize("trouble", ["drop", 202, 303, 400, 403, 502])
+def test_a_404_after_the_tool_has_run_does_not_send_it_again(bank):
+    bank.troubles = [404]
+    with Fenced(bank.remote()) as fence:
+        shake_hands(fence)
+        assert [state_of(fence.pay()["result"]) for _ in range(2)] == ["in_doubt"] * 2
+    assert notes("bank") == ["W1"]
+
+
+def test_a_call_whose_ping_is_turned_away_can_be_made_again(bank):
+    bank.troubles = ["busy"]
+    with Fenced(bank.remote()) as fence:
+        shake_hands(fence)
+        assert [state_of(fence.pay()["result"]) for _ in range(2)] == ["rejected", "done"]
+    assert notes("bank") == ["W1"]
+
+
+def test_a_reply_is_resumed_only_in_the_session_of_its_call(bank):
+    bank.troubles = ["pause", "expire"]
+    with Fenced(bank.remote()) as fence:
+        shake_hands(fence)
+        assert fence.pay()["method"] == "notifications/paused"
+        replies = {reply["id"]: reply["result"] for reply in (fence.ask("ping"), json.loads(fence.stdout.readline()))}
+    assert (state_of(replies[2]), replies[3]) == ("in_doubt", {})
+    assert bank.resumed.get_nowait() == bank.session
+
+
+def test_a_call_goes_to_where_the_url_redirects(bank):
+    with Fenced(bank.remote("/old")) as fence:
+        assert state_of(fence.pay(_meta=MODERN)["result"]) == "done"
+    assert notes("bank") == ["W1"]
+
+
+@pytest.mark.parametrize("trouble", ["drop", 202, 303, 307, 308, 400, 401, 403, 404, 429, 502])
 def test_a_reply_that_is_lost_is_a_doubt_whatever_the_file_says(bank, trouble):
     bank.troubles = [trouble]
     with Fenced(bank.remote(), LENIENT) as fence:
@@ -150,7 +206,7 @@ def test_a_reply_that_is_lost_is_a_doubt_whatever_the_file_says(bank, trouble):
 
 
 def test_a_call_that_is_turned_away_can_be_made_again_and_shows_no_secret(bank, sync_project):
-    bank.troubles, meta = [401], MODERN | {"waypost/call-id": "c"}
+    bank.troubles, meta = ["challenge"], MODERN | {"waypost/call-id": "c"}
     with Fenced(bank.remote()) as fence:
         refused = fence.pay(_meta=meta)["result"]
         assert (state_of(refused), state_of(fence.pay(_meta=meta)["result"])) == ("rejected", "done")
@@ -159,7 +215,7 @@ def test_a_call_that_is_turned_away_can_be_made_again_and_shows_no_secret(bank, 
 
 
 def test_a_resend_that_is_turned_away_needs_no_person(bank):
-    bank.troubles = [502, 401]
+    bank.troubles = [502, "challenge"]
     with Fenced(bank.remote(), 'idempotent = { seconds = 99, meta = "key" }') as fence:
         assert [state_of(fence.pay(_meta=MODERN)["result"]) for _ in range(3)] == ["in_doubt", "in_doubt", "done"]
     calls = [json.loads(body)["params"] for body in bank.bodies if b'"tools/call"' in body]
@@ -185,9 +241,9 @@ def test_a_number_reaches_the_server_with_all_its_digits(bank):
 
 def test_only_these_statuses_prove_that_nothing_happened():
     proofs = [status for status in range(100, 600) if Post({}, status).is_unsent]
-    assert proofs == [301, 307, 308, 401, 404, 405, 406, 407, 410, 411, 414, 415, 421, 426, 429, 431]
-    assert Post({}, 403, has_challenge=True).is_unsent
-    assert not Post({}, 404, has_reply=True).is_unsent
+    assert proofs == [405, 407, 411, 414, 415, 421, 426, 431]
+    assert all(Post({}, status, has_challenge=True).is_unsent for status in (401, 403))
+    assert not Post({}, 405, has_reply=True).is_unsent
 
 
 def test_the_command_takes_its_token_from_the_environment(bank, sync_project):

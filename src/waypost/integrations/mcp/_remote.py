@@ -2,6 +2,8 @@
 
 The SDK reports a failure of HTTP as an error of JSON-RPC, like those of the server. The fence must tell the two apart,
 and must know which failures prove that the server never had the request, so it watches the SDK's POSTs.
+
+An effect is posted once. Only other messages follow a redirect, or are repeated in a new session.
 """
 
 import asyncio
@@ -22,14 +24,14 @@ from typing import Any
 from waypost._errors import UsageError
 from waypost.integrations._versions import require
 from waypost.integrations.mcp import _wire
-from waypost.integrations.mcp._upstream import Failure
+from waypost.integrations.mcp._upstream import OWN_ID, Failure
 from waypost.integrations.mcp._wire import Message, part
 
 require("mcp", (2, 4), (3,), "mcp")
 
 import httpx2  # noqa: E402
 from mcp import types  # noqa: E402
-from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client  # noqa: E402
+from mcp.client.streamable_http import LAST_EVENT_ID, MCP_SESSION_ID, streamable_http_client  # noqa: E402
 from mcp.shared import inbound  # noqa: E402
 from mcp.shared.message import ClientMessageMetadata, SessionMessage  # noqa: E402
 
@@ -39,9 +41,9 @@ _CLOSE_SECONDS = 2
 _SHORTEST_SECRET = 8
 _CREDENTIAL = re.compile("auth|cookie|credential|key|password|secret|token", re.I)
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
-# Absent on purpose: 302 and 303 often follow a POST that worked, servers give 400 for errors inside a tool, and
-# gateways give 408, 413 and any 5xx when it is the reply that was too slow, too large or lost.
-_TURNED_AWAY = frozenset({301, 307, 308, 401, 404, 405, 406, 407, 410, 411, 414, 415, 421, 426, 429, 431})
+# These fault the request's form or route. Any other status can come after the tool has run: a redirect to its result,
+# a 404 or 429 from its backend or from a gateway's second try, a 406, 408, 413 or 5xx that is about the reply.
+_TURNED_AWAY = frozenset({405, 407, 411, 414, 415, 421, 426, 431})
 _STAND_IN_CODES = (_wire.CONNECTION_CLOSED, _wire.PARSE_ERROR, _wire.INVALID_REQUEST)
 
 
@@ -58,12 +60,18 @@ class Post:
     """Whether the body under an error status answers this request by its id, so that the server has read it."""
 
     @property
+    def is_effect(self) -> bool:
+        """The call of a read-only tool keeps the client's id."""
+        return self.message.get("method") == "tools/call" and str(self.message.get("id")).startswith(OWN_ID)
+
+    @property
     def is_unsent(self) -> bool:
         """Whether the server certainly did not act on it."""
         if self.status is None:
             return isinstance(self.error, _NEVER_CONNECTED)
-        # A firewall also gives 403 for a reply that it withholds, but with no challenge.
-        return not self.has_reply and (self.status in _TURNED_AWAY or (self.status == 403 and self.has_challenge))
+        # With no challenge, it may come from the tool's backend, or from a firewall that withholds the reply.
+        wants_credentials = self.status in (401, 403) and self.has_challenge
+        return not self.has_reply and (self.status in _TURNED_AWAY or wants_credentials)
 
     @property
     def trouble(self) -> str | None:
@@ -86,14 +94,22 @@ _post: ContextVar[Post] = ContextVar("waypost.mcp.post")
 
 
 class _Http(httpx2.AsyncClient):
+    _endpoint: httpx2.URL | None = None
+    """Where the last POST that succeeded went, after any redirects."""
+
     def build_request(self, method: str, url: Any, **options: Any) -> httpx2.Request:
         if method == "POST":
             message = _post.get().message
+            if _post.get().is_effect:
+                url = self._endpoint or url
             options |= {"json": None, "content": _wire.text(message).encode()}  # the SDK would round long numbers
             if message.get("method") == "initialize":
                 options["headers"].pop(MCP_SESSION_ID, None)
             if not _is_request(message):  # the SDK sends nothing else until this is acknowledged
                 options["timeout"] = _CONNECT_SECONDS
+        elif LAST_EVENT_ID in options["headers"] and (session := _post.get().session):
+            # The SDK would resume in the newest session, where the event's id may belong to another call's reply.
+            options["headers"][MCP_SESSION_ID] = session
         return super().build_request(method, url, **options)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -103,6 +119,10 @@ class _Http(httpx2.AsyncClient):
         post.status, post.session = None, request.headers.get(MCP_SESSION_ID)
         try:
             response = await super().send(request, **options)
+            if post.is_effect:
+                response.next_request = None  # the redirect that the SDK would follow
+            if response.is_success:
+                self._endpoint = request.url
             if response.is_error:
                 body = _wire.parse(await response.aread())
                 post.has_reply = isinstance(body, dict) and body.get("id") == post.message.get("id")
@@ -261,6 +281,9 @@ class Remote:
 
     async def _carry(self, message: Message) -> None:
         post, method = Post(message), message.get("method")
+        if post.is_effect and self._hello and (trouble := await self._check_session()):
+            failure = _wire.failure(_wire.CONNECTION_CLOSED, trouble)
+            return self._deliver(Failure({"jsonrpc": "2.0", "id": message["id"], **failure}, is_unsent=True))
         try:
             # Nothing overtakes a handshake, except an answer that the server may be waiting for.
             async with self._greeting if method else contextlib.nullcontext():
@@ -271,7 +294,7 @@ class Remote:
             refusal = _wire.failure(_wire.INVALID_REQUEST, "The line is not a JSON-RPC message.")
             return self._deliver({"jsonrpc": "2.0", "id": message.get("id"), **refusal})
         response = await reply if reply else None
-        if response and post.status == 404 and post.session and await self._renew(post.session) and post.is_unsent:
+        if response and not post.is_effect and await self._renew(post) and not post.has_reply:
             reply = await self._submit(post := Post(message))
             response = await reply if reply else None
         if response:
@@ -319,17 +342,36 @@ class Remote:
             headers |= inbound.mcp_param_headers(inbound.x_mcp_header_map(schema), part(params, "arguments"))
         return headers
 
-    async def _renew(self, session: str) -> bool:
-        """Replaces an expired session by repeating the client's handshake, since on stdio a client makes only one."""
+    async def _ask(self, post: Post) -> Message | None:
+        """Makes a request of the connection's own. Returns None if no response comes in time."""
+        reply = await self._submit(post)
+        assert reply
+        await asyncio.wait([reply], timeout=_CONNECT_SECONDS)
+        self._settle(post.message["id"], None)
+        return reply.result()
+
+    async def _check_session(self) -> str | None:
+        """Renews the session if it has expired, and returns why no effect can be sent, if so.
+
+        A ping finds that out, since a 404 for the effect itself would not prove that its tool never ran.
+        """
+        ping = Post({"jsonrpc": "2.0", "id": OWN_ID + secrets.token_hex(8), "method": "ping"})
+        if not await self._ask(ping):
+            return f"the server did not answer a ping within {_CONNECT_SECONDS} seconds"
+        return None if await self._renew(ping) or ping.has_reply else ping.trouble
+
+    async def _renew(self, post: Post) -> bool:
+        """Whether the post's session had expired, and is now replaced.
+
+        It repeats the client's handshake, since on stdio a client makes only one.
+        """
+        if post.status != 404 or not (session := post.session):
+            return False
         async with self._greeting:
             if session in self._replaced or not self._hello:
                 return session in self._replaced
-            hello = self._hello | {"id": f"waypost-{secrets.token_hex(8)}"}
-            reply = await self._submit(Post(hello))
-            assert reply
-            await asyncio.wait([reply], timeout=_CONNECT_SECONDS)
-            self._settle(hello["id"], None)
-            if not (result := part(reply.result(), "result")):
+            hello = Post(self._hello | {"id": OWN_ID + secrets.token_hex(8)})
+            if not (result := part(await self._ask(hello), "result")):
                 return False
             self._version = result.get("protocolVersion")
             await self._submit(Post({"jsonrpc": "2.0", "method": "notifications/initialized"}))

@@ -10,6 +10,8 @@ from waypost._errors import WaypostError
 from waypost.integrations.mcp import _wire
 from waypost.integrations.mcp._wire import Message, part
 
+OWN_ID = "waypost-"
+"""How the ids of the fence's own requests begin."""
 _MOST_PAGES = 1000
 
 
@@ -58,7 +60,7 @@ class Upstream:
         self.gone = False
         self.leaving = False
         """The fence is about to exit, so it waits for no task."""
-        self._prefix = f"waypost-{secrets.token_hex(4)}-"
+        self._prefix = f"{OWN_ID}{secrets.token_hex(4)}-"
         self._reply_handlers: dict[str, Callable[[Message | None], object]] = {}
         self._lock = threading.Lock()
 
