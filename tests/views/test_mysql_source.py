@@ -634,6 +634,7 @@ def test_a_services_housekeeping_is_no_gap(prefix, statement):
         "/*!DELETE FROM t WHERE 1 IN (SELECT 1 */ DELETE FROM mysql.rds_monitor",
         "DELETE FROM rds_monitor",
         "DELETE FROM MYSQL.rds_monitor",
+        "DELETE FROM mysql.rds_heartbeat",
         "DELETE FROM mysql.rds_anything",
         "DELETE FROM mysql.heartbeat",
         "DELETE FROM t WHERE v = 'mysql.rds_monitor'",

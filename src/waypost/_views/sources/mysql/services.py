@@ -46,7 +46,7 @@ def recognised(basedir: str, version: str) -> Service | None:
 
 
 _HOUSEKEEPING_TABLES = (
-    *("rds_heartbeat", "rds_heartbeat2", "rds_sysinfo", "rds_monitor"),
+    *("rds_heartbeat2", "rds_sysinfo", "rds_monitor"),
     *("rds_configuration", "rds_history", "rds_replication_status"),
     "heartbeat",  # Cloud SQL
     "ha_health_check",  # Alibaba Cloud
