@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from waypost._context import formats, windows
@@ -10,7 +11,7 @@ from waypost._context.formats import Message
 from waypost._context.windows import Exchange
 from waypost._errors import TurnFailed
 from waypost._journal import briefs, tokens
-from waypost._runtime.extension import Driver, Execution, call_as_step
+from waypost._runtime.extension import Driver, Execution, Outcome, StepDefinition, call_as_step
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, conversations
 
@@ -56,29 +57,36 @@ def request(earlier: str, transcript: str, most_tokens: int) -> str:
 async def ask(driver: Driver, summarise: Any, request: str, *, is_first: bool) -> str:
     """Calls the step `summarise`. An empty or unfinished summary fails its try, so that no replay is stuck with it.
 
-    `is_first` accepts whatever text a run has on record from format 1.
+    Only a step's own handle restarts its fallbacks when a run is retried, but the handle records answers unchecked. So
+    an unusable one is asked for again. With `is_first` that would diverge from a run that format 1 let go on with such
+    an answer, so there each fallback is called in turn, and whatever text is on record is accepted.
     """
     from waypost._context.replies import summary_in  # slow to import
 
     step = summarise._waypost
+    if step.fallbacks and not is_first:
+        result = (await driver.invoke(lambda: summarise(request))).unwrap()
+        with contextlib.suppress(TurnFailed):
+            return summary_in(result)
+    for each in step.cascade if is_first else [step]:
+        if (outcome := await _call_checked(driver, each, request, summary_in)).error is None:
+            break
+    result = outcome.unwrap()
+    return result if isinstance(result, str) else summary_in(result)
+
+
+async def _call_checked(driver: Driver, step: StepDefinition, request: str, check: Callable[[Any], Any]) -> Outcome:
+    """Calls a step without its fallbacks. `check` sees each result before it is recorded."""
 
     def checked(result: Any) -> Any:
-        summary_in(result)
+        check(result)
         return result
 
     async def awaited() -> Any:
         return checked(await step.function(request))
 
-    if step.fallbacks:  # only the step's own handle falls back, so its answer is recorded unchecked
-        result = (await driver.invoke(lambda: summarise(request))).unwrap()
-        if is_first and isinstance(result, str):
-            return result
-        with contextlib.suppress(TurnFailed):
-            return summary_in(result)
     body = awaited if step.is_async else lambda: checked(step.function(request))
-    compared = step.signature.bind((request,), {})
-    result = (await call_as_step(driver, step, compared, body, name=step.name, label="")).unwrap()
-    return result if isinstance(result, str) else summary_in(result)
+    return await call_as_step(driver, step, step.signature.bind((request,), {}), body, name=step.name, label="")
 
 
 def pinned_by(execution: Execution, key: str, tx: Transaction) -> str:
