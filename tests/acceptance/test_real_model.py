@@ -57,7 +57,8 @@ def refunder(app, URL, DEADLY, IS_ASYNC):
         paid = any(entry["key"] == waypost.idempotency_key() for entry in notes("bank"))
         return waypost.Happened("Refunded. The receipt is R-77.") if paid else None
 
-    agent = app.tool_loop(client, model="local", tools=[refund], temperature=0, max_tokens=60, max_turns=4)
+    # An answer that reaches the limit fails the run, so leave the model room to finish.
+    agent = app.tool_loop(client, model="local", tools=[refund], temperature=0, max_tokens=400, max_turns=4)
 
     @app.workflow
     async def main(texts: list[str], earlier: list[dict] | None = None):
