@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import waypost
-from waypost._context import images
+from waypost._context import images, replies
 from waypost._journal import tokens
 from waypost._policy.stop_reasons import TABLE
 
@@ -22,6 +22,11 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(30_000)
 LIMIT = {CHAT: "max_tokens", RESPONSES: "max_output_tokens", CLAUDE: "max_tokens"}
 CUT = {CHAT: "length", RESPONSES: "max_output_tokens", CLAUDE: "max_tokens"}
 HISTORY = [{"role": role, "content": "word " * 60} for role in ("assistant", "user")] * 12
+HOSTED = [
+    {"type": "clock_call", "id": "a", "call_id": "c"},
+    {"type": "clock_call_output", "id": "b", "call_id": "c", "output": "2030-01-01T00:00:00Z"},
+    {"type": "tool_search_call", "id": "d", "call_id": "e", "execution": "server"},
+]
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
@@ -66,7 +71,7 @@ class Agent:
         seen, script = (self.summary_requests, self.summaries) if is_summary(request) else (self.requests, self.script)
         seen.append(request)
         if request.keys() & {"messages", "input"}:
-            CHECKS[self.format](messages_of(request))
+            CHECKS[self.format]([item for item in messages_of(request) if item not in HOSTED])
         item = script.pop(0) if len(script) > 1 else script[0]
         return item(request) if callable(item) else item
 
@@ -106,6 +111,61 @@ def test_an_unfinished_turn_pays_nothing_and_is_asked_afresh(agent, format, reas
     assert (loop.run(), loop.paid, len(loop.sent())) == ("Done.", [], 1)
 
 
+def through_gateway(response, native_reason):
+    return response | {"choices": [response["choices"][0] | {"native_finish_reason": native_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("first", "outcome"),
+    [
+        (through_gateway(body(CHAT, None, PAY), "max_output_tokens"), "cut_off"),
+        (through_gateway(body(CHAT, "The refund is 1"), "MAX_TOKENS"), "cut_off"),
+        (through_gateway(body(CHAT, None, PAY), "SAFETY"), "refused"),
+        (body(CHAT, None, PAY, reason="content_filter: PROHIBITED_CONTENT"), "refused"),
+    ],
+)
+def test_a_providers_own_word_for_an_unfinished_turn_is_heeded(agent, first, outcome):
+    loop = agent(CHAT, [first, through_gateway(body(CHAT, "Done."), "STOP")])
+    assert (loop.failure().outcome, loop.run(), loop.paid) == (outcome, "Done.", [])
+
+
+@each_format
+def test_calls_that_took_the_last_token_are_cut_off_whatever_the_server_says(agent, format):
+    script = [body(format, None, PAY, written=50), body(format, None, PAY, written=49), body(format, "Done.")]
+    loop = agent(format, script, **{LIMIT[format]: 50})
+    assert (loop.failure().outcome, loop.paid) == ("cut_off", [])
+    assert (loop.run(), loop.paid) == ("Done.", [5])
+
+
+@pytest.mark.parametrize("arguments", ["null", " "])
+def test_arguments_that_format_1_recorded_and_refused_are_replayed_unchanged(arguments):
+    call = {"name": "pay", "arguments": arguments}
+    recorded = {CHAT: {"tool_calls": [{"id": "a", "function": call}]}, RESPONSES: {"type": "function_call", **call}}
+    for format, message in recorded.items():
+        assert replies.BY_FORMAT[format].calls([message | {"call_id": "a"}]) == [("a", "pay", arguments)]
+
+
+def test_calls_that_the_server_has_answered_itself_go_back_as_they_came(agent):
+    loop = agent(RESPONSES, [{"output": [*HOSTED, *body(RESPONSES, None, PAY)["output"]]}, body(RESPONSES, "Done.")])
+    assert (loop.run(), loop.paid, loop.sent()[1:4]) == ("Done.", [5], HOSTED)
+
+
+@pytest.mark.parametrize("format", [CHAT, RESPONSES])
+def test_a_generated_image_is_the_answer_only_if_there_is_no_text_and_is_never_a_summary(agent, format):
+    def drawn(text):
+        response = body(format, text)
+        if format == CHAT:
+            response["choices"][0]["message"]["images"] = [image_part(CHAT)]
+        else:
+            response["output"].append({"type": "image_generation_call", "result": b64(PNG)})
+        return response
+
+    assert agent(format, [drawn(None)]).run() == f"data:image/png;base64,{b64(PNG)}"
+    assert agent(format, [drawn("Here.")]).run() == "Here."
+    with pytest.raises(waypost.TurnFailed, match="has no text"):
+        replies.summary_in(drawn(None))
+
+
 @each_format
 def test_the_tokens_of_a_rejected_reply_are_spent(agent, format):
     loop = agent(format, [body(format, ""), body(format, "Ha", reason=CUT[format])], store_at="state.db")
@@ -129,6 +189,10 @@ def test_the_tokens_of_a_rejected_reply_are_spent(agent, format):
         (RESPONSES, {"status": "completed"}),
         (RESPONSES, {"output": [*body(RESPONSES, None, PAY)["output"], {"type": "shell_call", "call_id": "c"}]}),
         (CLAUDE, body(CLAUDE, None, [("pay", "five")])),
+        (CHAT, body(CHAT, None, PAY, reason="function_call_filter: MALFORMED_FUNCTION_CALL")),
+        (CHAT, through_gateway(body(CHAT, "I will pay."), "MALFORMED_FUNCTION_CALL")),
+        (RESPONSES, {"output": [*body(RESPONSES, "May I?")["output"], {"type": "mcp_approval_request", "id": "a"}]}),
+        (RESPONSES, {"output": [*body(RESPONSES, "Wait.")["output"], {"type": "custom_tool_call", "call_id": "c"}]}),
         *[(format, body(format, text)) for format in FORMATS for text in (None, " \n")],
         *[(format, lambda _: httpx2.Response(200, text="<html>")) for format in FORMATS],
     ],
@@ -383,7 +447,7 @@ def app():
     app.close()
 
 
-def fitting(app, answers, *, budget=2400, **options):
+def fitting(app, answers, *, budget=2400, is_first=False, **options):
     """A hand-written workflow that returns its summary message. Its step gives `answers`, and repeats the last."""
 
     @app.step(**options)
@@ -393,6 +457,7 @@ def fitting(app, answers, *, budget=2400, **options):
     @app.workflow
     def fit() -> str:
         chat = waypost.Conversation(CHAT, budget=budget)
+        chat._mark.surplus = None if is_first else 0
         chat.append(*HISTORY)
         chat.fit_sync(summarise)
         return chat.window()[0]["content"]
@@ -411,6 +476,20 @@ def test_a_hand_written_summary_that_is_empty_or_cut_is_asked_for_afresh(app, ba
     with pytest.raises(waypost.RunFailed, match=r"has no text|was cut off"):
         fit.run("r")
     answers[:] = [body(CLAUDE, "Ann wants a refund.")]
+    assert fit.run("r").endswith("\nAnn wants a refund.")
+
+
+def test_a_run_that_format_1_began_falls_back_from_an_empty_summary_and_accepts_none(app):
+    spare_answers = [""]
+
+    @app.step
+    def spare(request: str):
+        return spare_answers[0]
+
+    fit = fitting(app, [""], is_first=True, fallback=spare)
+    with pytest.raises(waypost.RunFailed, match="has no text"):
+        fit.run("r")
+    spare_answers[0] = "Ann wants a refund."
     assert fit.run("r").endswith("\nAnn wants a refund.")
 
 

@@ -131,7 +131,8 @@ class OpenAIResponses(Format):
         if kind.removesuffix("_output") in self._CALLS:
             self._content(message, "output")
             return Shape("result", results=self._ids([message], "call_id"))
-        if "call_id" in message:
+        is_hosted = message.get("execution") == "server" or kind.startswith("clock_call")  # its result comes with it
+        if "call_id" in message and not is_hosted:
             raise UsageError(f"A conversation pairs only function and custom tool calls, and not {kind!r:.40}.")
         return Shape("reasoning" if kind == "reasoning" else "model")
 

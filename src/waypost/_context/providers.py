@@ -47,14 +47,19 @@ def for_summary(options: dict[str, Any], least_tokens: int = 0) -> dict[str, Any
     return kept
 
 
+def output_limit(options: dict[str, Any]) -> int | None:
+    """The most tokens that the request lets the model write."""
+    given = {**options, **(options.get("extra_body") or {})}
+    return min((given[name] for name in _LIMITS if type(given.get(name)) is int), default=None)
+
+
 def stopped_short_of_limit(usage: Usage, options: dict[str, Any]) -> bool:
     """Whether a reply that ran out of tokens must have filled the window, which a compaction would fix.
 
     Servers give the same stop reason for a full window and for the output limit. So we assume a full window only if
     the output is well below that limit. If the request sets none, we assume at least `_USUAL_LIMIT_TOKENS`.
     """
-    given = {**options, **(options.get("extra_body") or {})}
-    limit = min((given[name] for name in _LIMITS if type(given.get(name)) is int), default=_USUAL_LIMIT_TOKENS)
+    limit = output_limit(options) or _USUAL_LIMIT_TOKENS
     return 0 <= usage.total - usage.read < min(limit * 0.9, usage.read)
 
 

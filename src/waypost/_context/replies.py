@@ -17,6 +17,7 @@ from waypost._policy import stop_reasons
 from waypost._policy.stop_reasons import Stop
 
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
+_UNANSWERABLE = ("custom_tool_call", "mcp_approval_request")
 _PROMISE_CALLS = ("tool_calls", "function_call", "tool_use")
 
 
@@ -31,6 +32,8 @@ class Turn(NamedTuple):
     reply: list[Message]
     answer: str | None
     """None if the model has called tools or paused."""
+    images: tuple[str, ...] = ()
+    """The URLs of the generated images, if the model gave no text with them."""
 
 
 class Usage(NamedTuple):
@@ -86,6 +89,12 @@ def _arguments(given: Any) -> str:
     return "{}" if text.strip() in ("", "null") else text
 
 
+def _recorded_arguments(call: Message) -> str:
+    """Text stays as it is. Format 1 recorded arguments such as "null" and refused them, so a replay must as well."""
+    given = call.get("arguments")
+    return given if isinstance(given, str) else _arguments(given)
+
+
 def _identified(calls: list[Message], key: str) -> None:
     """Gives a new id to each call that has none, or that of another call."""
     seen = set()
@@ -107,7 +116,7 @@ class Reader:
             stop = stop_reasons.check(self.format, reason, detail)
             reply = [json.loads(formats.text_of(message)) for message in self._reply(body)]
             sides = {formats.named(self.format).shape(message).side for message in reply}
-            calls, answer = self.calls(reply), self._answer(reply)
+            calls, answer, images = self.calls(reply), self._answer(reply), self._images(reply)
         except (UsageError, Unstorable, LookupError, TypeError, AttributeError) as fault:
             is_explained = isinstance(fault, UsageError | Unstorable)
             failure = _invalid("malformed", str(fault) if is_explained else f"it is not in {self.format} ({fault!r})")
@@ -120,9 +129,9 @@ class Reader:
             return Turn(reply, None)
         if reason in _PROMISE_CALLS:
             raise _invalid("malformed", f"it ended with {reason}, and has no tool call")
-        if not (answer.strip() or self._has_image(reply)):
+        if not (answer.strip() or images):
             raise _invalid("empty", "it has no text and no tool call")
-        return Turn(reply, answer)
+        return Turn(reply, answer, () if answer.strip() else tuple(images))
 
     def calls(self, reply: list[Message]) -> list[ToolCall]:
         raise NotImplementedError
@@ -145,8 +154,8 @@ class Reader:
     def _is_preamble(self, reply: list[Message]) -> bool:
         return False
 
-    def _has_image(self, reply: list[Message]) -> bool:
-        return False
+    def _images(self, reply: list[Message]) -> list[str]:
+        return []
 
 
 class OpenAIChat(Reader):
@@ -160,7 +169,8 @@ class OpenAIChat(Reader):
         parts = message["content"] if isinstance(message.get("content"), list) else []
         if refusal := next((p["refusal"] for p in [message, *parts] if isinstance(p, dict) and p.get("refusal")), None):
             return "refusal", str(refusal)
-        return choice.get("finish_reason"), str(choice.get("native_finish_reason") or "")
+        native = choice.get("native_finish_reason")
+        return stop_reasons.chat_reason(choice.get("finish_reason"), native), str(native or "")
 
     def _reply(self, body: dict[str, Any]) -> list[Message]:
         # Unknown fields stay, as they carry reasoning and its signatures. DeepSeek needs even empty reasoning back.
@@ -184,7 +194,7 @@ class OpenAIChat(Reader):
 
     def calls(self, reply: list[Message]) -> list[ToolCall]:
         return [
-            ToolCall(call["id"], call["function"]["name"], _arguments(call["function"].get("arguments")))
+            ToolCall(call["id"], call["function"]["name"], _recorded_arguments(call["function"]))
             for call in reply[0].get("tool_calls", ())
         ]
 
@@ -196,8 +206,8 @@ class OpenAIChat(Reader):
     def first_answer(self, reply: list[Message]) -> str:
         return str(reply[0]["content"] or reply[0].get("refusal", ""))
 
-    def _has_image(self, reply: list[Message]) -> bool:
-        return "images" in reply[0]
+    def _images(self, reply: list[Message]) -> list[str]:
+        return [part["image_url"]["url"] for part in reply[0].get("images", ()) if "image_url" in part]
 
 
 class OpenAIResponses(Reader):
@@ -215,6 +225,8 @@ class OpenAIResponses(Reader):
 
     def _reply(self, body: dict[str, Any]) -> list[Message]:
         reply = [{k: v for k, v in item.items() if k != "created_by"} for item in body["output"]]
+        if asked := next((item["type"] for item in reply if item["type"] in _UNANSWERABLE), None):
+            raise UsageError(f"it waits for the answer to a {asked}, which Waypost cannot give")
         calls = [item for item in reply if item["type"] == "function_call"]
         for call in calls:
             call["arguments"] = _arguments(call.get("arguments"))
@@ -226,7 +238,7 @@ class OpenAIResponses(Reader):
 
     def calls(self, reply: list[Message]) -> list[ToolCall]:
         calls = [item for item in reply if item["type"] == "function_call"]
-        return [ToolCall(call["call_id"], call["name"], _arguments(call.get("arguments"))) for call in calls]
+        return [ToolCall(call["call_id"], call["name"], _recorded_arguments(call)) for call in calls]
 
     def _answer(self, reply: list[Message]) -> str:
         return self.first_answer([item for item in reply if item.get("phase") != "commentary"])
@@ -237,8 +249,10 @@ class OpenAIResponses(Reader):
     def _is_preamble(self, reply: list[Message]) -> bool:
         return {item.get("phase") for item in reply if item["type"] == "message"} == {"commentary"}
 
-    def _has_image(self, reply: list[Message]) -> bool:
-        return any(item["type"] == "image_generation_call" and item.get("result") for item in reply)
+    def _images(self, reply: list[Message]) -> list[str]:
+        made = [item for item in reply if item["type"] == "image_generation_call" and item.get("result")]
+        kinds = [item.get("output_format", "png").replace("svg", "svg+xml") for item in made]
+        return [f"data:image/{kind};base64,{item['result']}" for kind, item in zip(kinds, made, strict=True)]
 
 
 class Anthropic(Reader):

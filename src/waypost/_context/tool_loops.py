@@ -190,16 +190,20 @@ class ToolLoop:
         if _follows(Stop.INVALID) and messages and chat._mark.dialect.shape(messages[-1]).side != "model":
             messages.append({"role": "user", "content": "Your reply was empty or malformed. Please give it again."})
         body = await self._send(driver, chat.format, options, messages, tools, system)
-        usage = replies.usage_of(body)
+        usage, reader = replies.usage_of(body), replies.BY_FORMAT[chat.format]
         try:
-            turn = replies.BY_FORMAT[chat.format].turn(body)
+            turn = reader.turn(body)
         except TurnFailed as failure:
             if failure.reason in _OUT_OF_TOKENS and providers.stopped_short_of_limit(usage, options):
                 raise stop_reasons.failure(Stop.WINDOW_FULL, failure.reason) from None
             raise
+        # vLLM and some gateways say that a turn ended with tool calls even if the limit fell in the middle of them.
+        if reader.calls(turn.reply) and usage.written == providers.output_limit(options):
+            raise stop_reasons.failure(Stop.CUT_OFF, "length", f"its tool calls took all {usage.written} tokens")
         # A server that runs tools of its own reads the window several times, and reports the sum.
         read = 0 if _ran_tools(turn.reply) else usage.read - tokens.in_value([system or "", *map(list, tools)])
-        return {"reply": turn.reply, "answer": turn.answer, "usage": {"input_tokens": max(0, read)}}
+        answer = "\n".join(turn.images) or turn.answer
+        return {"reply": turn.reply, "answer": answer, "usage": {"input_tokens": max(0, read)}}
 
     async def _summary(self, format: str, driver: Driver, request: str) -> str:
         """Asks with neither the tools nor the system prompt. After a cut, it allows more tokens and asks for fewer."""

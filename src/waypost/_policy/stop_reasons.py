@@ -36,10 +36,11 @@ def _by_reason(**reasons: str) -> dict[str, Stop]:
 TABLE: Mapping[str, Mapping[str, Stop]] = {
     # `finish_reason`, with the words of compatible servers. "refusal" stands for a message that has that field.
     "openai-chat": _by_reason(
-        finished="stop tool_calls function_call eos eos_token stop_sequence",
-        interrupted="error network_error insufficient_system_resource abort",
+        finished="stop tool_calls function_call end eos eos_token stop_sequence",
+        interrupted="error network_error insufficient_system_resource abort aborted",
+        invalid="function_call_filter",
         window_full="model_length model_context_window_exceeded",
-        cut_off="length",
+        cut_off="length repetition",
         refused="content_filter refusal sensitive guardrail_intervened",
     ),
     # `status`, or the more exact `incomplete_details.reason` or `error.code`. "refusal" stands for such a part.
@@ -64,6 +65,13 @@ TABLE: Mapping[str, Mapping[str, Stop]] = {
     ),
 }
 
+_NATIVE_REASONS = {
+    **dict.fromkeys(["length", "max_tokens", "max_output_tokens"], "length"),
+    **dict.fromkeys(["content_filter", "refusal", "safety", "recitation", "prohibited_content"], "content_filter"),
+    "malformed_function_call": "function_call_filter",
+    "model_context_window_exceeded": "model_context_window_exceeded",
+}
+"""The `finish_reason` that goes with the word of the provider behind a gateway."""
 _SENTENCES = {
     Stop.PAUSED: "The model paused its turn, where it cannot be continued",
     Stop.INTERRUPTED: "The provider failed during the model's turn",
@@ -95,7 +103,13 @@ def outcome(format: str, reason: str | None) -> Stop:
     """
     if not reason and format != "anthropic":
         return Stop.FINISHED
-    return TABLE[format].get(reason or "", Stop.UNKNOWN)
+    return TABLE[format].get(str(reason).partition(":")[0], Stop.UNKNOWN)  # Gemini says "content_filter: SAFETY"
+
+
+def chat_reason(stated: str | None, native: str | None) -> str | None:
+    """A gateway may say that a turn has finished, while its `native_finish_reason` says otherwise."""
+    is_finished = outcome("openai-chat", stated) is Stop.FINISHED
+    return _NATIVE_REASONS.get(str(native).lower(), stated) if is_finished else stated
 
 
 def responses_reason(status: str | None, incomplete_reason: str | None, error_code: str | None) -> str | None:
