@@ -19,7 +19,7 @@ demo: $(VENV)/product
 test: $(VENV)/tools servers
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not slow" $(TESTS)
 
-test-slow: $(VENV)/tools servers
+test-slow: $(VENV)/tools $(VENV)/no-deps servers
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m slow $(TESTS)
 
 # The engine's behaviour tests again, on the other store.
@@ -114,6 +114,10 @@ $(VENV)/product: pyproject.toml requirements-dev.txt | $(BIN)/python
 
 $(VENV)/tools: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -e '.[all]' -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/no-deps: requirements-no-deps.txt | $(VENV)/tools
+	$(BIN)/pip install --quiet --no-deps --no-compile -r requirements-no-deps.txt
 	@touch $@
 
 # Only what the tests of the engine and of saved stores need, which a new Python has long before it has all the rest.

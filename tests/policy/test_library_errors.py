@@ -157,17 +157,17 @@ def by_litellm(url, timeout=60, model="openai/m"):
         litellm.completion(model, MESSAGES, api_base=url, api_key="key", max_retries=0, timeout=timeout)
 
 
-UNPINNED = {by_gemini: "google.genai", by_async_gemini: "google.genai", by_litellm: "litellm"}
-LENIENT = pytest.mark.filterwarnings("ignore")
-GEMINI = [pytest.param(ask, marks=LENIENT) for ask in (by_gemini, by_async_gemini)]
-LITELLM = pytest.param(by_litellm, marks=[LENIENT, pytest.mark.slow])
+NO_DEPS = {by_gemini: "google.genai", by_async_gemini: "google.genai", by_litellm: "litellm"}
+# Only `make test-slow` installs these libraries.
+MARKS = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+*GEMINI, LITELLM = (pytest.param(ask, marks=MARKS) for ask in NO_DEPS)
 CLIENTS = [by_requests, by_httpx, by_aiohttp, by_stripe, by_bedrock, by_openai, by_anthropic, *GEMINI, LITELLM]
 
 
 @pytest.fixture
 def ask(request, server):
-    if request.param in UNPINNED:
-        pytest.importorskip(UNPINNED[request.param])
+    if request.param in NO_DEPS:
+        pytest.importorskip(NO_DEPS[request.param])
     return request.param
 
 

@@ -166,6 +166,7 @@ def test_a_stripe_object_keeps_its_data_and_neither_stores_a_key_nor_takes_the_g
     assert given_as_json(page.data[0], stripe.PaymentIntent) == page.data[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_gemini_s_response_keeps_its_parsed_answer_and_a_reason_newer_than_the_sdk():
     types = pytest.importorskip("google.genai.types")
