@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import datetime
 import functools
 import json
 import socket
+import ssl
 import struct
 import threading
 import zlib
@@ -45,11 +47,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    requests = 0
+    requests, scheme = 0, "http"
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.server_port}"
+        return f"{self.scheme}://127.0.0.1:{self.server_port}"
 
     def error(self, ask, status, body=None, headers=None):
         self.reply = status, body or {"error": {"message": "no"}}, headers or {}
@@ -183,6 +185,33 @@ def test_a_passing_failure_is_retried_and_a_refusal_is_not(server, ask):
         del wanted[CUT_SHORT]
     assert {status: server.class_of(ask, status) for status in wanted} == wanted
     assert retry_after_seconds(server.error(ask, 429, None, {"Retry-After": "7"}), 0) == 7
+
+
+@pytest.fixture(scope="module")
+def untrusted(server, tmp_path_factory):
+    """A server whose certificate is signed by itself."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=127.0.0.1")
+    years = [datetime.datetime(year, 1, 1, tzinfo=datetime.UTC) for year in (2000, 2100)]
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *years).sign(key, hashes.SHA256())
+    pem, file = serialization.Encoding.PEM, tmp_path_factory.mktemp("tls") / "server.pem"
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    file.write_bytes(private + certificate.public_bytes(pem))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(file)
+    with Server(("127.0.0.1", 0), Handler) as untrusted:
+        untrusted.socket, untrusted.scheme = context.wrap_socket(untrusted.socket, server_side=True), "https"
+        threading.Thread(target=untrusted.serve_forever, args=[0.02]).start()
+        yield untrusted
+        untrusted.shutdown()
+
+
+@asking(by_requests, by_aiohttp, by_stripe, by_bedrock, by_openai, by_anthropic, *GEMINI)
+def test_a_bad_certificate_is_not_retried(untrusted, ask):
+    assert untrusted.class_of(ask, 503) == "permanent"
 
 
 @asking(*CLIENTS)
@@ -326,6 +355,18 @@ def test_bedrock_s_code_gives_the_class_before_and_in_a_stream(server, status, c
     assert server.class_of(streamed, 200, aws_event(code[0].lower() + code[1:], message)) == wanted
 
 
+def test_aws_s_codes_are_retried_as_botocore_retries_them(server):
+    from botocore.retries import standard
+
+    def class_of(code):
+        return server.class_of(by_bedrock, 400, {"message": "no"}, {"x-amzn-errortype": code})
+
+    codes = standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES
+    codes = [*codes, *standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES]
+    assert {*map(class_of, codes)} == {"rate_limited", "transient"}
+    assert class_of("LimitExceeded") == "permanent"  # IAM's word for a fixed quota
+
+
 def test_a_stored_aws_error_is_caught_though_another_client_has_a_class_of_its_name(server):
     error = server.error(by_bedrock, 429, {"message": "no"}, {"x-amzn-errortype": "ThrottlingException"})
     assert aws("bedrock-agent-runtime", server.url).exceptions.ThrottlingException is not type(error)
@@ -403,6 +444,7 @@ def test_postgres_s_passing_failures_are_transient(postgres):
     assert class_of("SELECT pg_terminate_backend(pg_backend_pid())") == "transient"
     assert class_of("SET statement_timeout = 1", "SELECT pg_sleep(60)") == "transient"
     assert class_of("SELEC") == class_of(dbname="missing") == class_of(user="nobody") == "permanent"
+    assert class_of(sslmode="requier") == "permanent"
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert class_of(url=f"postgresql://127.0.0.1:{unused.getsockname()[1]}/x") == "transient"

@@ -127,11 +127,12 @@ _STREAM_STATUSES = {
 _AWS_STATUSES = {
     code.lower(): status
     for status, codes in {
-        429: "Throttling Throttled RequestThrottled TooManyRequests ProvisionedThroughputExceeded RequestLimitExceeded "
-        "BandwidthLimitExceeded LimitExceeded SlowDown EC2Throttled",
-        503: "RequestTimeout PriorRequestNotComplete TransactionInProgress InternalServer ServiceUnavailable "
-        "ModelStreamError ModelTimeout",
-        400: "Validation ServiceQuotaExceeded",
+        429: "Throttling ThrottlingException ThrottledException RequestThrottled RequestThrottledException SlowDown "
+        "TooManyRequestsException ProvisionedThroughputExceededException RequestLimitExceeded BandwidthLimitExceeded "
+        "LimitExceededException EC2ThrottledException",
+        503: "RequestTimeout RequestTimeoutException PriorRequestNotComplete TransactionInProgressException "
+        "InternalServerException ServiceUnavailableException ModelStreamErrorException ModelTimeoutException",
+        400: "ValidationException ServiceQuotaExceededException",
     }.items()
     for code in codes.split()
 }
@@ -140,7 +141,11 @@ _LOCKS_WITH_409 = {"openai", "anthropic", "stripe"}
 _PASSING_SQLSTATES = ("08", "40001", "40P01", "53300", "55P03", "57014", "57P01", "57P02", "57P03", "57P05", "25P03")
 # libpq gives no SQLSTATE for a failure to connect, or for a connection that broke.
 _LOST_CONNECTION = r"connection|consuming input failed|failed to resolve host"
-_REFUSED_LOGIN = r"authentication failed|no password supplied|does not exist|pg_hba\.conf|not permitted|permission den"
+_REFUSED_LOGIN = (
+    r"authentication failed|no password supplied|does not exist|pg_hba\.conf|not permitted|permission denied"
+    r"|certificate|ssl was required|invalid \S+ value"
+)
+_BAD_CERTIFICATE = "certificate verify failed"  # OpenSSL's words, which are all that some clients keep of its error
 _MCP_HTTP_ERROR = "Server returned an error response"  # all that the client keeps of a status such as 502
 _MOST_CAUSES = 5
 _TEXT_CHARACTERS = 10_000
@@ -185,9 +190,7 @@ def _class_of(error: BaseException) -> ErrorClass | None:
     names = _names(error)
     packages = {package for package, _ in names}
     if found := next(filter(None, map(_BY_NAME.get, names)), None):
-        # LiteLLM reports whatever it does not recognise as a connection error.
-        is_overflow = "litellm" in packages and any(words in _text(error) for words in _OVERFLOW_WORDS)
-        return ErrorClass.CONTEXT_OVERFLOW if is_overflow and found is ErrorClass.TRANSIENT else found
+        return _of_connection(error, packages) if found is ErrorClass.TRANSIENT else found
     if isinstance(error, OSError) and error.errno in (*_TRANSIENT_ERRNOS, _TRY_DNS_AGAIN):
         return ErrorClass.TRANSIENT
     if "psycopg" in packages:
@@ -200,6 +203,16 @@ def _class_of(error: BaseException) -> ErrorClass | None:
 
 def _names(error: BaseException) -> list[tuple[str, str]]:
     return [(base.__module__.partition(".")[0], base.__name__) for base in type(error).__mro__]
+
+
+def _of_connection(error: BaseException, packages: set[str]) -> ErrorClass:
+    # LiteLLM reports whatever it does not recognise as a connection error.
+    if "litellm" in packages and any(words in _text(error) for words in _OVERFLOW_WORDS):
+        return ErrorClass.CONTEXT_OVERFLOW
+    with contextlib.suppress(Exception):  # from a `__str__`
+        if any(_BAD_CERTIFICATE in str(cause) for cause in _causes(error)):
+            return ErrorClass.PERMANENT
+    return ErrorClass.TRANSIENT
 
 
 def _of_postgres(error: BaseException, *, is_operational: bool) -> ErrorClass:
@@ -215,7 +228,7 @@ def _status(error: BaseException, packages: set[str]) -> int | None:
     """The HTTP status of an error, or the one that it stands for."""
     paths = ["status_code", "http_status", "response.status_code", "status"]
     if "botocore" in packages:
-        code = str(_attribute(error, "response.Error.Code")).lower().removesuffix("exception")
+        code = str(_attribute(error, "response.Error.Code")).lower()
         if code in _AWS_STATUSES:
             return _AWS_STATUSES[code]
         paths = ["response.ResponseMetadata.HTTPStatusCode"]
