@@ -6,6 +6,7 @@ import json
 import sys
 import tracemalloc
 import typing
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import waypost
 from waypost._errors import Undecodable
 from waypost._values import blobs, display
+from waypost._values.catalog import Custom
 from waypost._values.codec import Codec, supplied
 
 from support.programs import program
@@ -166,6 +168,18 @@ def test_a_stripe_object_keeps_its_data_and_neither_stores_a_key_nor_takes_the_g
     assert given_as_json(page.data[0], stripe.PaymentIntent) == page.data[0]
 
 
+def test_an_object_of_a_stripe_before_15_is_stored_by_its_registered_functions(monkeypatch):
+    old = type("StripeObject", (dict,), {})
+    monkeypatch.setitem(sys.modules, "stripe._stripe_object", SimpleNamespace(StripeObject=old))
+    monkeypatch.setitem(sys.modules, "stripe._object_classes", SimpleNamespace(OBJECT_CLASSES={}))
+    codec = codec_for(old)
+    with pytest.raises(waypost.Unstorable, match="encode="):
+        codec.store(old(id="re_1"), "result")
+    codec.catalog.register(old, Custom(dict, old))
+    back = codec.store(old(id="re_1"), "result")[1]
+    assert type(back) is old and back == {"id": "re_1"}
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_gemini_s_response_keeps_its_parsed_answer_and_a_reason_newer_than_the_sdk():
@@ -246,6 +260,14 @@ def test_a_model_that_holds_a_numpy_float_has_the_digest_that_the_release_gave_i
     assert type(read_back(page, Page).items[0]) is np.float64
 
 
+def test_a_large_value_s_digest_does_not_depend_on_which_numpy_floats_are_one_object(np):
+    def digest(first, second):
+        return Codec().digest({"it": ["x" * 2**20, Page(items=[first]), Page(items=[second])]})
+
+    half = np.float64(0.5)
+    assert digest(half, half) == digest(half, np.float64(0.5))
+
+
 def test_an_array_that_would_not_come_back_or_is_too_large_is_refused_in_little_memory(np):
     refused = {
         "dtype": [np.zeros(1, [("a", "i4")])],
@@ -321,3 +343,12 @@ def test_json_becomes_an_attrs_object_unless_a_field_is_misspelt():
     assert given_as_json(order(5), order) == order(5)
     with pytest.raises(Undecodable, match="no field 'cent'"):
         given_as_json({"cent": 5}, order)
+
+
+def test_an_attrs_class_can_be_migrated():
+    attrs = pytest.importorskip("attrs")
+    old, new = attrs.make_class("Order", ["euros"]), attrs.make_class("Order", ["cents"])
+    app = waypost.App("shop", store="memory:")
+    app.register(new, migrate=lambda fields: {"cents": fields["euros"] * 100})
+    back = app._home.codec.load(codec_for(old).store(old(2), "result")[0])
+    assert back == new(200) and app._home.codec.digest({"it": back}) == Codec().digest({"it": old(2)})

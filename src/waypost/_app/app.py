@@ -1,6 +1,5 @@
 """`App`, on which an author declares workflows, steps, effects, memories and views."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
@@ -28,7 +27,7 @@ from waypost._runtime.declarations.base import WorkflowDefinition, check_queue
 from waypost._runtime.declarations.effect import EffectDefinition, TransactionDefinition
 from waypost._runtime.declarations.step import StepDefinition
 from waypost._store import addresses
-from waypost._values.catalog import Custom, Migration, is_model, is_named_tuple
+from waypost._values.catalog import Custom, Migration, has_fields
 
 if TYPE_CHECKING:
     from waypost._memory.embeddings import Embed
@@ -308,7 +307,8 @@ class App:
     ) -> type[T]:
         """Lets a class be stored although no annotation names it. Works as a decorator too.
 
-        Anything but a dataclass, enum, named tuple or Pydantic model needs `encode`, to a storable value, and `decode`.
+        A dataclass, attrs class, enum, named tuple, Pydantic model or Stripe object needs nothing more. Any other class
+        needs `encode`, to a storable value, and `decode`.
         `formerly` gives the names that the class had when older records were written. `migrate(fields)` or
         `migrate(fields, stored_version)` returns today's fields for a record with other fields or a lower `version`.
         """
@@ -316,9 +316,10 @@ class App:
             raise UsageError("register() needs both encode= and decode=, or neither.")
         if type(version) is not int or version < 1 or (version > 1 and migrate is None):
             raise UsageError("version= of a class is a whole number from 1 up, and above 1 it needs migrate=.")
-        has_fields = isinstance(cls, type) and (dataclasses.is_dataclass(cls) or is_model(cls) or is_named_tuple(cls))
-        if migrate is not None and (encode or not has_fields or not callable(migrate)):
-            raise UsageError("migrate= is a function, for a dataclass, named tuple or Pydantic model without decode=.")
+        if migrate is not None and (encode or not (isinstance(cls, type) and has_fields(cls) and callable(migrate))):
+            raise UsageError(
+                "migrate= is a function, for a dataclass, attrs class, named tuple or Pydantic model without decode=."
+            )
         catalog = self._home.codec.catalog
         names = (formerly,) if isinstance(formerly, str) else tuple(formerly)
         catalog.register(cls, Custom(encode, decode) if encode and decode else None, names)

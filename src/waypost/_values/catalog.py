@@ -99,8 +99,9 @@ def is_attrs(cls: type) -> bool:
 
 
 def is_stripe_object(cls: type) -> bool:
+    """Before stripe 15 its objects were dicts. Those need `encode=` and `decode=`, as any subclass of dict does."""
     base = loaded("stripe._stripe_object", "StripeObject")
-    return isinstance(base, type) and issubclass(cls, base)
+    return isinstance(base, type) and issubclass(cls, base) and not issubclass(cls, dict)
 
 
 def has_fields(cls: type) -> bool:

@@ -109,8 +109,8 @@ class Encoder:
         self.canonical = purpose is not Purpose.STORE
         self.sorts = self.canonical and purpose is not Purpose.JSON
         self.room_bytes = MAX_BYTES
-        self.seen: dict[tuple[int, int], tuple[Tree, int, Any]] = {}
-        """Each part's tree and size, by id and depth. The part itself is kept too, so that its id is not reused."""
+        self.seen: dict[tuple[int, int], tuple[Tree, int, int, Any]] = {}
+        """Each part's tree, size and `foreign` count, by id and depth. The part is kept, so its id is not reused."""
         self.reused = False
         self.foreign = 0
         """How many values of NumPy, attrs and Stripe the encoder has seen."""
@@ -162,11 +162,12 @@ class Encoder:
             return self.compound(value, kind, depth)
         if known := self.seen.get(place := (id(value), depth)):
             self.spend(known[1])
+            self.foreign += known[2]
             self.reused = True
             return known[0]
-        room_bytes = self.room_bytes
+        room_bytes, foreign = self.room_bytes, self.foreign
         tree = self.compound(value, kind, depth)
-        self.seen[place] = tree, room_bytes - self.room_bytes, value
+        self.seen[place] = tree, room_bytes - self.room_bytes, self.foreign - foreign, value
         return tree
 
     def compound(self, value: Any, kind: type, depth: int) -> Tree:
