@@ -43,10 +43,12 @@ _MODEL_ATTRIBUTES = {
 }
 _PROVIDERS = {
     "azure": "azure.ai.openai",
-    "bedrock": "aws.bedrock",
-    "google-gla": "gcp.gemini",
-    "google-vertex": "gcp.vertex_ai",
+    "azure_ai": "azure.ai.inference",
+    **dict.fromkeys(["bedrock", "bedrock-mantle"], "aws.bedrock"),
+    **dict.fromkeys(["google", "gemini"], "gcp.gemini"),
+    **dict.fromkeys(["google-cloud", "vertex_ai"], "gcp.vertex_ai"),
     "mistral": "mistral_ai",
+    "watsonx": "ibm.watsonx.ai",
     "xai": "x_ai",
 }
 """The conventions' names for the providers that libraries call something else."""
