@@ -14,6 +14,7 @@ from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from waypost._app import telemetry
 from waypost.integrations.openai_agents import enable
 from waypost.integrations.otel import instrument
 from waypost.integrations.pydantic_ai import WaypostDurability
@@ -160,6 +161,37 @@ def test_half_an_answer_is_not_the_result_of_a_step_that_runs_a_pydantic_ai_agen
     assert stage.workflow(ask).failure().outcome == "cut_off"
 
 
+@both_ways
+@pytest.mark.parametrize("bad", [Turn(), Turn(tool="steal")], ids=["empty", "tool"])
+def test_a_run_that_spent_pydantic_ais_retries_asks_again(bad, streams):
+    stage = with_pydantic_ai(Stage("chat", Turn(tool="pay"), bad, bad, bad, DONE), streams)
+    for left in (2, 1):
+        assert ("Exceeded" in type(stage.failure()).__name__, len(stage.turns)) == (True, left)
+    assert (stage.run(), stage.paid) == ("Done.", [1])
+
+
+@both_ways
+def test_a_reply_that_the_agents_sdk_refuses_after_it_is_recorded_is_asked_for_again(streams):
+    stage = Stage("responses", Turn(tool="pay"), Turn(tool="look"), DONE)  # both calls have one id
+    with_agents_sdk(stage, streams, tools=[agents_image(stage.app)])
+    assert "reused" in str(stage.failure())
+    assert (stage.run(), stage.paid) == ("Done.", [1])
+
+
+def test_a_reply_that_has_paid_is_not_asked_for_again():
+    stage = Stage("chat", Turn(tool="order"), Turn(tool="order"), DONE)
+
+    @stage.app.workflow
+    async def order() -> str:
+        await stage.pay()
+        raise pydantic_ai.ModelRetry("Try again")
+
+    tool = pydantic_ai.Tool(order, max_retries=0)
+    with_pydantic_ai(stage, tools=[tool])
+    for _ in range(2):
+        assert (type(stage.failure()), len(stage.requests), stage.paid) == (pydantic_ai.ToolRetriesExceeded, 1, [1])
+
+
 class Verdict(pydantic.BaseModel):
     refund: bool
 
@@ -254,6 +286,23 @@ def test_a_tools_image_or_file_reaches_the_model_as_one_also_on_a_replay(framewo
     _, first, replayed = stage.requests
     (part,) = parts_with(PIXEL, first)
     assert (kind in part, replayed) == (True, first)
+
+
+def test_a_run_of_the_release_that_sent_an_image_as_json_goes_on(monkeypatch):
+    stage = Stage("responses", Turn(tool="look"), Turn(reason="cancelled"), DONE)
+    with monkeypatch.context() as as_the_release:
+        as_the_release.setattr("waypost.integrations.openai_agents._media.has_media", lambda result: False)
+        with_agents_sdk(stage, tools=[agents_image(stage.app)]).failure()
+    stage.app._home.open_store().write(lambda tx: tx.execute("UPDATE waypost_runs SET format = 1"))
+    assert stage.run() == "Done."
+    assert parts_with(PIXEL, stage.requests[-1]) == ["function_call_output"]
+
+
+@pytest.mark.parametrize(
+    ("said", "name"), [("google", "gcp.gemini"), ("google-cloud", "gcp.vertex_ai"), ("vertex_ai", "gcp.vertex_ai")]
+)
+def test_a_provider_has_the_name_that_the_conventions_give_it(said, name):
+    assert telemetry._model_attributes({"provider": said}) == {"gen_ai.provider.name": name}
 
 
 @both_ways

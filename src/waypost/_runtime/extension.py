@@ -85,6 +85,8 @@ __all__ = [
     "Unreadable",
     "Watch",
     "WorkflowDefinition",
+    "began_in_format_1",
+    "blame_result",
     "call_as_step",
     "check_flag",
     "count_here",
@@ -149,10 +151,22 @@ def count_here(caller: Caller, what: str) -> int:
         return caller.execution.replay.count(Request(Kind.VALUE, what, "", caller.scope, caller.after))
 
 
-def has_unclaimed_effects(execution: Execution) -> bool:
-    """Whether the run has standing effects that this replay has not reached yet."""
+def blame_result(execution: Execution, number: int, error: BaseException) -> None:
+    """Says that the result of the step `number` led to `error`. If that fails the run, a retry makes the step again."""
+    if not any(raised is error for raised, _ in execution.errors.copy()):
+        causes = [cause for cause, stated in execution.calls_behind(error).items() if stated]
+        execution.errors.extend((error, each) for each in (number, *causes))
+
+
+def began_in_format_1(execution: Execution) -> bool:
+    """Whether release 0.1.0 began the run, so that its replay must compare what that release did."""
+    return execution.lease.format == 1
+
+
+def has_unclaimed_effects(execution: Execution, scope: str = "") -> bool:
+    """Whether the run has standing effects in `scope` that this replay has not reached yet."""
     with execution.lock:
-        return bool(execution.replay.owed_effects())
+        return any(call.scope.startswith(scope) for call in execution.replay.owed_effects())
 
 
 def queue_run(tx: Transaction, workflow: WorkflowDefinition, run_id: str, *arguments: Any) -> None:

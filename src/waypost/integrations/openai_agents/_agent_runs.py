@@ -14,7 +14,9 @@ class AgentRun:
         """The latest call whose outcome any task has received. A rewind of that call removes what was added after it.
         """
         self.answered_at: int | None = None
-        """The number of the call that recorded the model's latest answer."""
+        """What `reached` was at the model's latest answer."""
+        self.last_reply = 0
+        """The number of the call that recorded that answer."""
         self.conversations: dict[str, Conversation] = {}
         self.start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """One lock per sync tool, held from when a call is sent to its thread until the call has been counted."""
@@ -37,7 +39,7 @@ class AgentRun:
 
     def note_answer(self) -> None:
         self.note()
-        self.answered_at = self.reached
+        self.answered_at, self.last_reply = self.reached, in_workflow("An agent").after
 
     def join(self) -> None:
         """Orders the current task's next call after every call of the agent run."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
-from agents import Agent, ModelRefusalError, RunConfig, RunResult, RunResultStreaming
+from agents import Agent, ModelBehaviorError, ModelRefusalError, RunConfig, RunResult, RunResultStreaming
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
 from waypost._app.app import App
@@ -13,7 +13,7 @@ from waypost._errors import UsageError
 from waypost._policy.breakers import Breaker
 from waypost._policy.durations import Duration
 from waypost._policy.retries import Retry
-from waypost._runtime.extension import ASYNC, Caller, FailOnError, Watch, current_place, in_workflow
+from waypost._runtime.extension import ASYNC, Caller, FailOnError, Watch, blame_result, current_place, in_workflow
 from waypost.integrations.openai_agents import _agent_runs, _checks
 from waypost.integrations.openai_agents._agents import Preparer
 from waypost.integrations.openai_agents._models import Steps
@@ -78,12 +78,16 @@ def _note_handlers(agent_run: _agent_runs.AgentRun, prepared: dict[str, Any]) ->
 
 
 @contextlib.contextmanager
-def _tracing_refusal(agent_run: _agent_runs.AgentRun) -> Iterator[None]:
-    """Names the failed step as the cause of a refusal, so that running the workflow again asks the model again."""
+def _tracing_bad_reply(agent_run: _agent_runs.AgentRun) -> Iterator[None]:
+    """Ties a refusal or an unusable reply to its step, so that running the workflow again asks the model again."""
     try:
         yield
     except ModelRefusalError as error:
         error.__cause__ = error.__cause__ or agent_run.refusal
+        raise
+    except ModelBehaviorError as error:
+        if agent_run.last_reply and agent_run.watch:
+            blame_result(agent_run.watch.execution, agent_run.last_reply, error)
         raise
 
 
@@ -99,7 +103,7 @@ class _Runner(AgentRunner):
             _note_handlers(agent_run, prepared)
             try:
                 async with FailOnError(_watch(agent_run, agent, input, options)) as watch:
-                    with _tracing_refusal(agent_run):
+                    with _tracing_bad_reply(agent_run):
                         result = await self._inner.run(agent, input, **prepared)
                 watch.reported()
             finally:
@@ -132,7 +136,7 @@ class _Runner(AgentRunner):
             events: Any = events_of()
             try:
                 async with FailOnError(watch), contextlib.aclosing(events):
-                    with _tracing_refusal(agent_run):
+                    with _tracing_bad_reply(agent_run):
                         async for event in events:
                             execution.check()
                             yield event

@@ -26,6 +26,7 @@ from waypost._runtime.extension import (
     FailOnError,
     StartingCaller,
     Watch,
+    began_in_format_1,
     in_workflow,
     is_async,
     move_to,
@@ -118,7 +119,9 @@ def _tool_of(callee: Callee, definition: Definition) -> FunctionTool:
             return str(misfit)
         try:
             result = await (asyncio.to_thread(function) if callee.blocks else function())
-            return result if _media.has_media(result) else callee.text_of(result)
+            # Format 1 recorded the model's input with images as JSON, and a replay compares that input.
+            is_media = _media.has_media(result) and not began_in_format_1(in_workflow(name).execution)
+            return result if is_media else callee.text_of(result)
         except Exception as error:  # handle it as `function_tool` does
             if (told := await _text_for(tool, definition, ctx, error)) is None:
                 raise

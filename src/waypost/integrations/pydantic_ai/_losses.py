@@ -15,10 +15,11 @@ from pydantic_ai import (
     RetryPromptPart,
     RunContext,
     ToolReturnPart,
+    UnexpectedModelBehavior,
     UserPromptPart,
 )
 
-from waypost._runtime.extension import FailOnError, Watch, in_workflow
+from waypost._runtime.extension import FailOnError, Watch, blame_result, in_workflow
 from waypost.integrations.pydantic_ai._comparison import digest, essence
 
 
@@ -63,6 +64,10 @@ async def watching_run(ctx: RunContext[Any], name: str) -> AsyncIterator[None]:
         async with FailOnError(turn.watch):
             yield
         turn.watch.reported()
+    except UnexpectedModelBehavior as error:
+        if turn.answered_at:  # the answer is on record, and would fail every replay in the same way
+            blame_result(turn.watch.execution, turn.answered_at, error)
+        raise
     finally:
         _turns.pop(key, None)
         _turn.set(outer)
