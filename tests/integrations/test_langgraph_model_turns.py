@@ -5,7 +5,8 @@ from langchain.agents import create_agent
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
 
 import waypost
 from waypost.integrations.langgraph import WaypostGraph, WaypostMiddleware, WaypostSaver, awrap_tool_call, check_turn
@@ -83,18 +84,90 @@ def test_the_middleware_asks_again_in_a_sync_agent(bad):
     assert agent.invoke(ASKED)["messages"][-1].text == "Done."
 
 
-def test_a_tool_node_runs_no_tool_of_an_unfinished_turn():
-    def model(state):
-        if (last := state["messages"][-1]).type == "tool":
-            return {"messages": [AIMessage(last.content)]}
-        return {"messages": [AIMessage("", tool_calls=PAY, response_metadata={"finish_reason": "length"})]}
+def with_tool_node(stage):
+    """A graph that is given a cut-off turn, and answers with its tool's result."""
+    tools = ToolNode([stage.pay], awrap_tool_call=awrap_tool_call)
+    builder = StateGraph(MessagesState).add_sequence([("tools", tools), ("same", lambda state: state)])
+    graph = WaypostGraph(builder.add_edge(START, "tools").compile(checkpointer=WaypostSaver(stage.app)))
 
-    stage = Stage("chat")
-    builder = StateGraph(MessagesState).add_node(model).add_edge(START, "model")
-    builder.add_node("tools", ToolNode([stage.pay], awrap_tool_call=awrap_tool_call)).add_edge("tools", "model")
-    builder.add_conditional_edges("model", tools_condition)
-    told = running(stage, builder.compile(checkpointer=WaypostSaver(stage.app))).run()
+    async def ask():
+        turn = AIMessage("", id="m", tool_calls=PAY, response_metadata={"finish_reason": "length"})
+        return (await graph.ainvoke({"messages": [turn]}, THREAD))["messages"][-1].content
+
+    return stage.workflow(ask)
+
+
+def test_a_tool_node_runs_no_tool_of_an_unfinished_turn():
+    stage = with_tool_node(Stage("chat"))
+    told = stage.run()
     assert (told.startswith("It was not done. TurnFailed"), "cut off" in told, stage.paid) == (True, True, [])
+
+
+def test_a_tool_that_has_paid_from_an_unfinished_turn_is_replayed(monkeypatch):
+    def crash(*_):
+        raise OSError("The disk is gone")
+
+    stage = with_tool_node(Stage("chat"))
+    with monkeypatch.context() as as_the_release:
+        as_the_release.setattr("waypost.integrations.langgraph._tools.failure_of", lambda turn: None)
+        as_the_release.setattr(ToolNode, "_combine_tool_outputs", crash)
+        stage.failure()
+    assert (stage.run(), stage.paid) == ("paid", [1])
+
+
+def with_node(stage, node):
+    graph = StateGraph(MessagesState).add_node("model", node).add_edge(START, "model")
+    stage.graph = graph.compile(checkpointer=WaypostSaver(stage.app))
+    return running(stage, stage.graph)
+
+
+@pytest.mark.parametrize(("reason", "outcome"), [("length", "cut_off"), ("content_filter", "refused")])
+@pytest.mark.parametrize("way", ["message", "text", "sync", "unseen", "command"])
+def test_half_an_answer_does_not_end_a_graph_built_by_hand(way, reason, outcome):
+    turns = iter([AIMessage("Half an", response_metadata={"finish_reason": reason}), AIMessage("Done.")])
+    model = Fake(messages=turns)
+
+    async def message(state):
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    async def text(state):
+        return {"messages": [("ai", (await model.ainvoke(state["messages"])).text)]}
+
+    nodes = {
+        "message": message,
+        "text": text,
+        "sync": lambda state: {"messages": [("ai", model.invoke(state["messages"]).text)]},
+        "unseen": lambda state: {"messages": [next(turns)]},
+        "command": lambda state: Command(update={"messages": [next(turns)]}),
+    }
+    stage = with_node(Stage("chat"), nodes[way])
+    assert stage.failure().outcome == outcome
+    assert "Half an" not in str(stage.graph.checkpointer.get_tuple(THREAD))
+    assert stage.run() == "Done."
+
+
+@both_ways
+@pytest.mark.parametrize(("format", "reason", "outcome"), UNFINISHED)
+def test_a_real_model_raises_in_a_node(format, reason, outcome, streams):
+    stage = Stage(format, Turn("Half an", reason=reason), DONE)
+    model = real_model(stage, streams)
+
+    async def node(state):
+        if streams:
+            return {"messages": [("ai", "".join([chunk.text async for chunk in model.astream("Go.")]))]}
+        return {"messages": [("ai", (await model.ainvoke("Go.")).text)]}
+
+    assert (with_node(stage, node).failure().outcome, stage.run()) == (outcome, "Done.")
+
+
+def test_a_node_can_fall_back_or_ask_for_a_partial_answer():
+    cut = Fake(messages=iter([AIMessage("Y", response_metadata={"finish_reason": "length"})] * 2))
+
+    def node(state):
+        whole = cut.with_fallbacks([Fake(messages=iter(["Done."]))]).invoke("Go.")
+        return {"messages": [("ai", whole.text + cut.invoke("Go.", config={"callbacks": []}).text)]}
+
+    assert with_node(Stage("chat"), node).run() == "Done.Y"
 
 
 def test_a_node_can_check_its_own_turn():

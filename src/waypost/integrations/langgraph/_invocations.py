@@ -31,6 +31,7 @@ from waypost._runtime.extension import (
 from waypost._store.interface import Transaction
 from waypost._values import blobs
 from waypost.integrations.langgraph import _inputs, _internals, _marks, _tools
+from waypost.integrations.langgraph._model_turns import TurnCheck
 from waypost.integrations.langgraph._saver import WaypostSaver
 from waypost.integrations.langgraph._storage import _turns
 from waypost.integrations.langgraph._tasks import Tasks, node_at
@@ -142,7 +143,7 @@ class Invocation:
         saver = _marks.MarkingSaver(self._saver, self.place, self._subject, self._tasks)
         self.graph = self._plain.copy({"checkpointer": saver})
         with _internals.outside_any_node():
-            self.config = merge_configs(self.config, {"callbacks": [self._tasks]})
+            self.config = merge_configs(self.config, {"callbacks": [self._tasks, TurnCheck()]})
         self.config["metadata"] = {**self.config.get("metadata", {}), "thread_id": self._thread_id}
         if start.has_input or not start.travels:  # given a checkpoint id, LangGraph would run the finished tasks again
             self.config.get("configurable", {}).pop("checkpoint_id", None)

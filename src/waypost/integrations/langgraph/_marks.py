@@ -61,6 +61,8 @@ class MarkingSaver(WaypostSaver):
         key, channels = self._key(config), {channel for channel, _ in writes}
         for node in self._tasks.with_id(task) if ERROR in channels else ():
             node.give_up()
+            if node.has_bad_turn:  # it failed only after it had made its writes
+                writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
         done = ERROR_SOURCE_NODE in channels or (ERROR not in channels and bool(channels - {RESUME, INTERRUPT}))
         nodes = self._tasks.with_id(task) if done else []
 

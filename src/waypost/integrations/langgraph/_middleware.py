@@ -67,7 +67,11 @@ class WaypostMiddleware(AgentMiddleware[Any, Any]):
     async def _reply(self, driver: Driver, ask: Callable[[], Any]) -> ModelResponse[Any]:
         started, failures = time.monotonic(), itertools.count(1)
         while True:
-            outcome = await driver.invoke(ask)
+            before = _model_turns.is_checked_by_caller.set(True)
+            try:
+                outcome = await driver.invoke(ask)
+            finally:
+                _model_turns.is_checked_by_caller.reset(before)
             error = _as_turn_failure(outcome.error) if outcome.error else _failure_in(outcome.value)
             if error is None:
                 response: ModelResponse[Any] = outcome.value

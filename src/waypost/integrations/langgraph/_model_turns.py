@@ -1,8 +1,14 @@
 """Checks a chat model's turn. LangChain would run the tools of any turn, and end an agent on any text or none."""
 
-from typing import TypeVar
+import dataclasses
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
+from langchain_core.outputs import LLMResult
+from pydantic import BaseModel
 
 from waypost._errors import TurnFailed, UsageError
 from waypost._policy import stop_reasons
@@ -16,9 +22,43 @@ _REASON_KEYS = ("stop_reason", "finish_reason", "stopReason", "done_reason")
 _ASIDES = ("reasoning", "non_standard", "server_tool_call", "server_tool_result", "invalid_tool_call")
 """The kinds of content that are no answer."""
 
+is_checked_by_caller = ContextVar("waypost.langgraph.is_checked_by_caller", default=False)
+"""Set while `WaypostMiddleware` asks a model. It needs the message, to continue a turn that is paused."""
+
+
+class TurnCheck(BaseCallbackHandler):
+    """Makes each call of a chat model in a graph raise for a turn that did not finish, before any code can use it."""
+
+    run_inline = raise_error = True
+
+    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        for choices in () if is_checked_by_caller.get() else response.generations:
+            if choices and isinstance(message := getattr(choices[0], "message", None), AIMessage):
+                check_turn(message)
+
+
+def failure_in_update(update: Any, state: Any) -> TurnFailed | None:
+    """The error for an unfinished turn that a node adds to `state`. It covers a model that no callback has seen."""
+    for message in _messages_in(update):
+        stop, reason, detail = _ending(message)
+        if stop not in GOES_ON and message not in _messages_in(state):
+            return stop_reasons.failure(stop, reason, detail)
+    return None
+
+
+def _messages_in(value: Any, depth: int = 4) -> Iterator[AIMessage]:
+    if isinstance(value, AIMessage):
+        yield value
+    elif isinstance(value, BaseModel) or dataclasses.is_dataclass(value):  # a state, or a Command
+        names = type(value).model_fields if isinstance(value, BaseModel) else value.__dataclass_fields__
+        yield from _messages_in([getattr(value, name, None) for name in names], depth)
+    elif depth and isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _messages_in(part, depth - 1)
+
 
 def check_turn(message: Message) -> Message:
-    """For a node of yours that calls a chat model: returns its message, or raises TurnFailed if it did not finish."""
+    """Returns a chat model's message, or raises TurnFailed if it did not finish. For calls outside a WaypostGraph."""
     if not isinstance(message, AIMessage):
         raise UsageError(f"check_turn takes the AIMessage that a chat model returned, not {message!r:.60}.")
     if error := failure_of(message):

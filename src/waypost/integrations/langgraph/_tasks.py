@@ -27,7 +27,7 @@ from waypost._runtime.extension import (
     lost_results,
     move_to,
 )
-from waypost.integrations.langgraph import _internals, _losses
+from waypost.integrations.langgraph import _internals, _losses, _model_turns
 
 _TASK_IDS = re.compile(r":[^|]*")
 
@@ -85,6 +85,8 @@ class Node(framework_scopes.Task):
     """One try of a LangGraph task: a node, a `@task` or an error handler."""
 
     watch: Watch
+    state: Any = None
+    """What it was given, until it ends."""
 
     def __init__(self, scope: str, metadata: dict[str, Any]) -> None:
         super().__init__(f"the node {metadata['langgraph_node']}", scope)
@@ -95,7 +97,7 @@ class Node(framework_scopes.Task):
         self.is_call = metadata["langgraph_path"][-1] is True
         """Whether it is a `@task`, which LangGraph runs as a task of its caller's graph."""
         self.is_handler = "node_error_handler" in metadata["langgraph_path"][1:]
-        self.failed = self.is_superseded = False
+        self.failed = self.is_superseded = self.has_bad_turn = False
         self.tool_calls: list[tuple[object, str]] = []
         self.tools: dict[str | None, _ToolWatch] = {}
         """The latest try of each tool call, by its id."""
@@ -254,6 +256,7 @@ class Tasks(BaseCallbackHandler):
                 raise region.refusal()
         node = Node(self._scope_of(metadata, caller.scope if parent else None), metadata)
         node.watch = _NodeWatch(caller, self._scope, node.scope, self._before_effect)
+        node.state = inputs
         self._has_calls |= node.is_call
         earlier = self._unfinished.get(namespace)
         if earlier or node.is_handler:
@@ -273,10 +276,15 @@ class Tasks(BaseCallbackHandler):
         move_to(node_caller)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        node = self._running.get(run_id)
+        if node and (failure := _model_turns.failure_in_update(outputs, node.state)):
+            node.has_bad_turn = True
+            self.on_chain_error(failure, run_id=run_id)
+            raise failure
         if node := self._running.pop(run_id, None):
             if node.is_cancelled:
                 self._ended_late.append(node)
-            node.shut = True
+            node.shut, node.state = True, None
             node.report_lost_effects(outputs)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:

@@ -15,7 +15,16 @@ from langgraph.types import Command
 from waypost._context.tools import REFUSALS, is_one_call, refusal_text
 from waypost._errors import UsageError
 from waypost._journal import report
-from waypost._runtime.extension import ASYNC, BLOCKING, Caller, Driver, PlaceSwitch, current_place, framework_scopes
+from waypost._runtime.extension import (
+    ASYNC,
+    BLOCKING,
+    Caller,
+    Driver,
+    PlaceSwitch,
+    current_place,
+    framework_scopes,
+    has_unclaimed_effects,
+)
 from waypost.integrations.langgraph._model_turns import failure_of
 from waypost.integrations.langgraph._tasks import node_at
 
@@ -34,17 +43,19 @@ async def awrap_tool_call(request: ToolCallRequest, execute: Callable[[ToolCallR
 
 async def _call(driver: Driver, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Result:
     here, call = current_place(), request.tool_call
-    turn = _turn_of(request)
-    if isinstance(turn, AIMessage) and turn.tool_calls and (failure := failure_of(turn)):
-        # The turn is in a checkpoint by now, so an error would come again on every resume.
-        text = refusal_text(failure, whole=True)
-        return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
     function = getattr(request.tool, "coroutine", None) or getattr(request.tool, "func", None)
     definition = getattr(function, "_waypost", None)
     if isinstance(here, Caller):
         here = _caller_for(request, here)
         if request.tool and definition is None:
             _warn(call["name"])
+    turn = _turn_of(request)
+    failure = failure_of(turn) if isinstance(turn, AIMessage) and turn.tool_calls else None
+    # Release 0.1.0 ran such tools. If this one has acted, it is replayed, so that the model hears what stands.
+    if failure and not (isinstance(here, Caller) and has_unclaimed_effects(here.execution, here.scope)):
+        # The turn is in a checkpoint by now, so an error would come again on every resume.
+        text = refusal_text(failure, whole=True)
+        return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
     with PlaceSwitch(here):
         outcome = await driver.invoke(functools.partial(execute, request))
     if outcome.error and isinstance(outcome.error, (*REFUSALS, ToolException, *getattr(definition, "rejections", ()))):
