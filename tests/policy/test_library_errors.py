@@ -16,6 +16,7 @@ import pytest
 
 import waypost
 from waypost._policy.classes import classify, retry_after_seconds
+from waypost._values import blobs
 from waypost._values.codec import Codec
 
 MESSAGES = [{"role": "user", "content": "hi"}]
@@ -209,9 +210,46 @@ def untrusted(server, tmp_path_factory):
         untrusted.shutdown()
 
 
-@asking(by_requests, by_aiohttp, by_stripe, by_bedrock, by_openai, by_anthropic, *GEMINI)
+@asking(by_requests, by_aiohttp, by_stripe, by_bedrock, by_openai, by_anthropic, *GEMINI, LITELLM)
 def test_a_bad_certificate_is_not_retried(untrusted, ask):
     assert untrusted.class_of(ask, 503) == "permanent"
+
+
+@asking(*CLIENTS)
+def test_a_stored_error_has_no_credential_of_its_url_or_its_response(server, ask):
+    def with_key(url):
+        has_path = ask not in (by_requests, by_httpx, by_aiohttp)
+        ask(url if has_path else url.replace("//", "//ann:hunter2222@") + "/?api_key=hunter2222")
+
+    for status in (DROPPED, 401, 503):
+        error = server.error(with_key, status, None, {"Set-Cookie": "id=hunter2222"})
+        assert "hunter2222" not in f"{blobs.unpack(Codec().store_error(error))} {Codec().describe(error)}"
+
+
+@pytest.mark.parametrize("library", ["aiohttp", "requests", "httpx", "openai", "anthropic"])
+def test_a_stored_error_has_no_header_of_its_request_even_if_the_server_quotes_it(server, library):
+    headers, module = {"Authorization": "Bearer hunter2222", "X-Bank": "hunter3333"}, __import__(library)
+
+    async def post(url):
+        async with module.ClientSession(raise_for_status=True) as session:
+            await session.post(url, headers=headers)
+
+    def ask(url):
+        if library == "aiohttp":
+            asyncio.run(post(url))
+        elif library in ("requests", "httpx"):
+            module.post(url, headers=headers, verify=False).raise_for_status()
+        else:
+            (by_openai if library == "openai" else by_anthropic)(url, extra_headers=headers)
+
+    error = server.error(ask, 401, said("hunter2222 is no key"))
+    assert "hunter" not in f"{blobs.unpack(Codec().store_error(error))} {Codec().describe(error)}"
+
+
+def test_a_websocket_of_openai_that_closed_is_a_passing_failure():
+    import openai
+
+    assert classify(openai.WebSocketConnectionClosedError("closed", unsent_messages=[])) == "transient"
 
 
 @asking(*CLIENTS)
@@ -257,6 +295,8 @@ FULL_WINDOWS = {
     "OpenRouter": (400, said("Provider returned error", metadata={"raw": json.dumps(said("Prompt is too long"))})),
     "vLLM": (400, said("The decoder prompt (length 9) is longer than the maximum model length of 8.")),
     "Ollama": (400, {"error": "prompt too long; exceeded max context length by 17 tokens"}),
+    "TGI": (422, {"error": "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096. Given: 5000"}),
+    "Cerebras": (400, said("Current length is 9000 while limit is 8192")),
     "llama.cpp": (500, said("the request exceeds the available context size", type="server_error")),
 }
 SPENT_QUOTAS = {

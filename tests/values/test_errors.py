@@ -102,3 +102,27 @@ def test_an_attribute_that_was_dropped_says_so_and_the_error_keeps_its_text():
     assert (isinstance(back, HTTPError), str(back)) == (True, "status json")
     with pytest.raises(AttributeError, match="could not store this error's module"):
         back.response.status_code  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("404 for url: https://bank.test/pay?order=1&api_key=hunter2222"),
+        ValueError("GET /v1/models?key=hunter2222 failed"),
+        ValueError("https://bucket.test/a?X-Amz-Signature=hunter2222"),
+        ValueError("https://hunter2222:@bank.test and https://hunter2222@bank.test"),
+        ValueError("Illegal header value b'hunter2222\\n'"),
+        ValueError(b"client_secret=hunter2222"),
+        Declined(code=1, client={"headers": {"Set-Cookie": "id=hunter2222"}}),
+        ExceptionGroup("all", [OSError("sent {'Authorization': 'Bearer hunter2222'}")]),
+    ],
+)
+def test_an_undeclared_credential_in_an_error_is_not_stored(error):
+    back = again(error)
+    assert "hunter2222" not in f"{back!r} {vars(back)} {Codec().describe(error)}"
+    assert "***" in f"{back!r} {vars(back)}"
+
+
+def test_a_body_in_an_error_remains_json_when_it_is_masked():
+    back = again(Declined(code=1, client='{"password": ["hunter2222"], "order": 7}'))
+    assert json.loads(back.client) == {"password": "***", "order": 7}

@@ -35,7 +35,7 @@ _NAMES = {
         "botocore": "ConnectionError HTTPClientError IncompleteReadError",
         "stripe": "APIConnectionError",
         "google": "APIConnectionError",
-        "openai": "APIConnectionError",
+        "openai": "APIConnectionError WebSocketConnectionClosedError",
         "anthropic": "APIConnectionError RetryableError",
         "mcp": "RequestTimeoutError ConnectionClosedError SessionNotFoundError",
     },
@@ -95,6 +95,13 @@ _OVERFLOW_WORDS = (
     "reduce the length of the messages",  # Groq
     "maximum prompt length",  # xAI
     "exceeded model token limit",  # Moonshot
+    "`inputs` tokens + `max_new_tokens` must be",  # TGI
+    "`inputs` must have less than",
+    "while limit is",  # Cerebras
+    "model's maximum context limit",  # others that LiteLLM knows
+    "maximum input length is",
+    "input tokens, limit is",
+    "prompt has too many tokens",
 )
 # One request is over the limit of tokens per minute. Waiting cannot help, but a shorter history can.
 _OVER_ANY_MINUTE = "request too large for "
@@ -189,6 +196,8 @@ def _unseen_members(error: BaseException, seen: set[int]) -> list[BaseException]
 def _class_of(error: BaseException) -> ErrorClass | None:
     names = _names(error)
     packages = {package for package, _ in names}
+    if "litellm" in packages and _hides_bad_certificate(error):
+        return ErrorClass.PERMANENT
     if found := next(filter(None, map(_BY_NAME.get, names)), None):
         return _of_connection(error, packages) if found is ErrorClass.TRANSIENT else found
     if isinstance(error, OSError) and error.errno in (*_TRANSIENT_ERRNOS, _TRY_DNS_AGAIN):
@@ -203,6 +212,17 @@ def _class_of(error: BaseException) -> ErrorClass | None:
 
 def _names(error: BaseException) -> list[tuple[str, str]]:
     return [(base.__module__.partition(".")[0], base.__name__) for base in type(error).__mro__]
+
+
+def _hides_bad_certificate(error: BaseException | None) -> bool:
+    """LiteLLM reports one as status 500, and keeps the client's error only as the context of its own."""
+    for _ in range(2 * _MOST_CAUSES):
+        if error is None:
+            break
+        if isinstance(error, OSError) and _BAD_CERTIFICATE in str(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _of_connection(error: BaseException, packages: set[str]) -> ErrorClass:

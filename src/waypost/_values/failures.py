@@ -2,22 +2,30 @@
 
 import contextlib
 import itertools
+import json
+import re
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from waypost._errors import Undecodable, Unstorable, WaypostError
+from waypost._values import credentials
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, class_name, loaded, module_name
 from waypost._values.decoding import from_tree
 from waypost._values.encoding import Encoder, is_too_large
 from waypost._values.libraries import models
-from waypost._values.secrets import Scrubber, mask_urls
+from waypost._values.secrets import MASK, Scrubber, mask_urls
 
 _MESSAGE_CHARACTERS = 2000
 _MOST_ERRORS = 10_000  # in a group and all the groups inside it
 _NO_CLASSES = Catalog()
+_UNNAMED_CREDENTIAL = (
+    r"""(?i)([?&](?:key|sig|(?:x-amz-|x-goog-)?signature)=)[^\s&#"'\\)]+"""  # a Google key, or a signed URL
+    r"""|(https?://)[^\s/:@"']{1,1024}(?=:?@)"""  # a key in the place of a user's name
+    r"""|(header value:? b?')[^']+"""  # a client quotes a header that it refuses, such as a key with a line break
+)
 
 
 class Dropped:
@@ -46,6 +54,26 @@ class _ErrorEncoder(Encoder):
         return self.unknown(value, depth)
 
 
+class _ErrorScrubber(Scrubber):
+    """Masks the undeclared credentials of one error, which its step may have read from anywhere."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        for holder in ("request", "request_info", "response"):  # a server may quote what it was sent
+            with contextlib.suppress(Exception):  # most errors have none, and httpx raises from its property
+                held = getattr(error, holder)
+                headers = getattr(held, "request", held).headers
+                self.remember_texts(credentials.in_arguments(dict(headers)))
+
+    def text(self, text: str) -> str:
+        text = re.sub(_UNNAMED_CREDENTIAL, rf"\1\2\3{MASK}", super().text(text))
+        if text.startswith(("{", "[")):
+            with contextlib.suppress(ValueError, RecursionError):  # a response's body has to remain JSON
+                hidden = credentials.masked_json(given := json.loads(text))
+                return text if hidden == given else json.dumps(hidden, ensure_ascii=False)
+        return credentials.masked_text(text)
+
+
 def _text_of(value: Any) -> str:
     """Returns the start of `str(value)`, without calling `str` if the result would exceed the size limit."""
     parts = value.args if isinstance(value, BaseException) else [value]
@@ -58,7 +86,7 @@ def _text_of(value: Any) -> str:
 
 def message_of(error: BaseException) -> str:
     try:
-        return _text_of(error)
+        return _ErrorScrubber(error).text(_text_of(error))
     except Exception:
         return ""
 
@@ -80,7 +108,7 @@ def _headline(qualname: str, message: str) -> str:
 def to_record(error: BaseException, catalog: Catalog, scrubber: Scrubber) -> Tree:
     """Converts any error to a tree.
 
-    An unstorable argument becomes its text, and an unstorable attribute a `Dropped`.
+    An unstorable argument becomes its text, and an unstorable attribute a `Dropped`. Credentials are masked.
     """
     return _record(error, _ErrorEncoder(catalog), scrubber, itertools.count(1))
 
@@ -106,14 +134,32 @@ def _record(error: BaseException, encoder: Encoder, scrubber: Scrubber, counter:
     elif len(error.args) > 1 and is_too_large(error.args, catalog):
         record["args"] = [record["message"]]
     else:
-        record["args"] = [_or_text(argument, encoder) for argument in error.args]
+        record["args"] = [_argument(error, argument, encoder) for argument in error.args]
     record["attributes"], record["dropped"] = {}, {}
     for name, value in _attributes(error):
         try:
             record["attributes"][name] = encoder.whole(value, name)
         except Unstorable:
             record["dropped"][name] = type(value).__qualname__
-    return record | {part: scrubber.tree(record[part]) for part in ("message", "args", "attributes")}
+    own = _ErrorScrubber(error)
+    own.remember_texts(credentials.in_arguments({"args": record["args"], **record["attributes"]}))
+    return record | {part: own.tree(scrubber.tree(record[part])) for part in ("message", "args", "attributes")}
+
+
+def _argument(error: BaseException, value: Any, encoder: Encoder) -> Tree:
+    """An object that the error keeps as an attribute and leaves out of its message is not stored even as text.
+
+    aiohttp passes the request in that way, and its text has every header.
+    """
+    with contextlib.suppress(Unstorable):
+        return encoder.whole(value, "argument")
+    text = _or_text(value, encoder)
+    if not isinstance(value, BaseException) and any(value is kept for kept in vars(error).values()):
+        with contextlib.suppress(Exception):
+            if text in _text_of(error):
+                return text
+        return repr(Dropped(type(value).__qualname__))
+    return text
 
 
 def _or_text(value: Any, encoder: Encoder) -> Tree:
