@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import waypost
-from waypost._context import images, replies
+from waypost._context import media, replies
 from waypost._journal import tokens
 from waypost._policy.stop_reasons import TABLE
 
@@ -51,8 +51,12 @@ class Agent:
         def photograph() -> dict:
             return {"of": "the parcel", "photo": PNG}
 
+        @app.step
+        def invoice() -> dict:
+            return {"file": base64.b64decode(PDF)}
+
         model = client(format, self._answer, is_async=is_async)
-        loop = app.tool_loop(model, tools=[pay, photograph], **{"model": "m"} | options)
+        loop = app.tool_loop(model, tools=[pay, photograph, invoice], **{"model": "m"} | options)
 
         def opened():
             chat = waypost.Conversation(format, budget=budget)
@@ -353,13 +357,13 @@ def test_mistral_gets_no_users_message_straight_after_a_tools(agent):
 def test_images_are_found_in_each_form_and_nothing_else_is():
     url, link = f"data:image/png;base64,{b64(PNG)}", "https://example.com/a.png"
     for form in [url, b64(PNG), *map(image_part, FORMATS), {"type": "image", "data": b64(PNG), "mimeType": "x"}]:
-        assert images.split([form])[1] == [url]
-    assert images.split({"type": "image_url", "image_url": {"url": link}}) == ("[Image 1]", [link])
+        assert media.split([form])[1] == [url]
+    assert media.split({"type": "image_url", "image_url": {"url": link}}) == ("[Image 1]", [link])
     webp, wav = (b64(b"RIFF\1\2\3\4" + kind + bytes(60)) for kind in (b"WEBP", b"WAVE"))
-    assert images.split(webp)[1] == [f"data:image/webp;base64,{webp}"]
+    assert media.split(webp)[1] == [f"data:image/webp;base64,{webp}"]
     others = [link, wav, b64(bytes(99)), {"type": "image", "source": link, "price": 5}, {"type": ["image"]}]
-    assert images.split(others) == (others, [])
-    assert images.split(b64(PNG + bytes(4 * 2**20))) == ("[An image that is too large to show.]", [])
+    assert media.split(others) == (others, [])
+    assert media.split(b64(PNG + bytes(4 * 2**20))) == ("[An image that is too large to show.]", [])
 
 
 BLOB = b64(bytes(300_000))
@@ -470,12 +474,25 @@ def fitting(app, answers, *, budget=2400, is_first=False, **options):
 def test_a_hand_written_summary_that_is_empty_or_cut_is_asked_for_afresh(app, bad, has_fallback):
     @app.step
     def spare(request: str):
-        raise AssertionError
+        return bad
 
     fit = fitting(app, answers := [bad], fallback=[spare] * has_fallback)
     with pytest.raises(waypost.RunFailed, match=r"has no text|was cut off"):
         fit.run("r")
     answers[:] = [body(CLAUDE, "Ann wants a refund.")]
+    assert fit.run("r").endswith("\nAnn wants a refund.")
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_retry_asks_for_a_summary_from_the_first_step_again(app, is_first):
+    @app.step
+    def spare(request: str):
+        return ""
+
+    fit = fitting(app, answers := [""], is_first=is_first, fallback=spare)
+    with pytest.raises(waypost.RunFailed, match="has no text"):
+        fit.run("r")
+    answers[:] = ["Ann wants a refund."]
     assert fit.run("r").endswith("\nAnn wants a refund.")
 
 
@@ -522,3 +539,55 @@ def test_usage_in_the_result_of_a_hand_written_step_corrects_the_estimate(app):
         return compacted
 
     assert talk.run("r") == [False, True]
+
+
+def choices(*responses):
+    return {"choices": [response["choices"][0] for response in responses]}
+
+
+def test_a_turn_that_is_split_over_choices_is_one_turn(agent):
+    split = choices(body(CHAT, "I will pay."), body(CHAT, None, PAY), body(CHAT, None, [("pay", {"cents": 6}), *PAY]))
+    loop = agent(CHAT, [split, body(CHAT, "Done.")])
+    assert (loop.run(), sorted(loop.paid), loop.sent()[1]["content"]) == ("Done.", [5, 6], "I will pay.")
+    loop = agent(CHAT, [choices(body(CHAT, "I will pay."), body(CHAT, None, PAY, reason="length"))])
+    assert (loop.failure().outcome, loop.paid) == ("cut_off", [])
+    loop = agent(CHAT, [split], n=3)
+    assert (loop.run(), loop.paid) == ("I will pay.", [])
+
+
+@each_format
+@pytest.mark.parametrize(("second_id", "paid"), [("call_0", [5]), ("call_1", [5, 5])])
+def test_a_gateways_duplicate_of_a_call_is_paid_once(agent, format, second_id, paid):
+    twice = json.loads(json.dumps(body(format, None, PAY * 2)).replace("call_1", second_id))
+    loop = agent(format, [twice, body(format, "Done.")])
+    assert (loop.run(), loop.paid) == ("Done.", paid)
+
+
+@pytest.mark.parametrize(("format", "kind"), [(CHAT, "file"), (RESPONSES, "input_file"), (CLAUDE, "document")])
+def test_a_tools_pdf_reaches_the_model_as_a_document_and_can_be_fetched_again(agent, format, kind):
+    fetch = [("fetch_message", {"message": 2})]
+    script = [body(format, None, [("invoice", {})]), body(format, None, fetch), body(format, "Due.")]
+    loop = agent(format, script, budget=30_000)
+    assert loop.run() == "Due."
+    for count, request in enumerate(loop.requests):
+        sent = json.dumps(messages_of(request))
+        assert sent.count(f'"type": "{kind}"') == sent.count(PDF[:100]) == count
+    assert all(PDF not in str(message) for message in loop.sent() if message.get("role") == "tool")
+
+
+@each_format
+def test_the_error_for_a_page_quotes_it(agent, format):
+    loop = agent(format, [lambda _: httpx2.Response(200, html="<html>Please log in</html>")])
+    assert "<html>Please log in" in str(loop.failure())
+
+
+def test_a_stop_reason_is_read_in_any_case(agent):
+    loop = agent(CHAT, [body(CHAT, "Ha", reason="MAX_TOKENS"), body(CHAT, "Done.", reason="STOP")])
+    assert (loop.failure().outcome, loop.run()) == ("cut_off", "Done.")
+
+
+def test_a_passing_error_while_polling_asks_for_no_second_response(agent, monkeypatch):
+    monkeypatch.setattr("waypost._context.tool_loops._FIRST_POLL_SECONDS", 0)
+    troubles = [httpx2.Response(503), httpx2.Response(429), httpx2.Response(200, html="<html>")]
+    loop = agent(RESPONSES, [body(RESPONSES, reason="queued"), *troubles, body(RESPONSES, "Leeds")], background=True)
+    assert (loop.run(), sum("input" in request for request in loop.requests)) == ("Leeds", 1)

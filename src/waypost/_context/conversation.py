@@ -311,7 +311,7 @@ class Conversation:
             )
         # Read now, since other tasks may append while we wait for the summary.
         text, start = (self._summary() or {}).get("text", ""), exchanges[-kept].position
-        ask = functools.partial(summaries.ask, driver, summarise, is_first=dialect.is_first)
+        ask = functools.partial(summaries.ask, driver, summarise)
         for part in summaries.transcripts(exchanges[:-kept], dialect, max(1, room // 2)):
             text = await ask(summaries.request(text, part, most_tokens))
             if tokens.in_text(text) > most_tokens and not dialect.is_first:  # a cut would lose its end

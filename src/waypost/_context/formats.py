@@ -87,7 +87,7 @@ class OpenAIChat(Format):
         if not (calls or (role == "assistant" and (message.get("refusal") or message.get("audio")))):
             self._content(message)
         if role == "tool":
-            return Shape("result", results=self._ids([message], "tool_call_id"), is_split=bool(self._images(message)))
+            return Shape("result", results=self._ids([message], "tool_call_id"), is_split=bool(self._media(message)))
         return Shape({"assistant": "model", "user": "user"}.get(role, "system"), calls)
 
     def no_result(self, call_id: str, turn: list[Message]) -> Message:
@@ -96,18 +96,18 @@ class OpenAIChat(Format):
     def shortened(self, message: Message, shorten: Callable[[Any], Any]) -> Message:
         return message | {"content": shorten(message["content"])}
 
-    def _images(self, result: Message) -> list[Any]:
+    def _media(self, result: Message) -> list[Any]:
         parts = [] if self.is_first else self._content(result)
-        return [part for part in parts if isinstance(part, dict) and part.get("type") == "image_url"]
+        return [part for part in parts if isinstance(part, dict) and part.get("type") in ("image_url", "file")]
 
     def arranged(self, results: list[Message]) -> list[Message]:
-        """A tool's message may hold only text, so images follow in a user's message."""
+        """A tool's message may hold only text, so images and files follow in a user's message."""
         texts, shown = [], []
         for result in results:
-            if images := self._images(result):
-                shown += [{"type": "text", "text": f"From the tool call {result['tool_call_id']}:"}, *images]
-                rest = [part for part in result["content"] if part not in images]
-                result = result | {"content": rest or "The images follow."}
+            if media := self._media(result):
+                shown += [{"type": "text", "text": f"From the tool call {result['tool_call_id']}:"}, *media]
+                rest = [part for part in result["content"] if part not in media]
+                result = result | {"content": rest or "The attachments follow."}
             texts.append(result)
         return [*texts, {"role": "user", "content": shown}] if shown else texts
 

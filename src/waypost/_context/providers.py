@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from waypost._context.formats import Message
+from waypost._context.media import is_document
 from waypost._context.replies import ToolCall, Usage
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -27,11 +28,11 @@ class Tool(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a tool call gave, for the model. `images` are URLs."""
+    """What a tool call gave, for the model. `media` are the URLs of images and PDFs."""
 
     text: str
     failed: bool = False
-    images: tuple[str, ...] = ()
+    media: tuple[str, ...] = ()
 
 
 def for_summary(options: dict[str, Any], least_tokens: int = 0) -> dict[str, Any]:
@@ -61,6 +62,15 @@ def stopped_short_of_limit(usage: Usage, options: dict[str, Any]) -> bool:
     """
     limit = output_limit(options) or _USUAL_LIMIT_TOKENS
     return 0 <= usage.total - usage.read < min(limit * 0.9, usage.read)
+
+
+def has_alternatives(options: dict[str, Any]) -> bool:
+    """Whether the request asks for several choices, each of which is then a whole turn."""
+    return {**options, **(options.get("extra_body") or {})}.get("n") not in (None, 1)
+
+
+def _file(url: str) -> Message:
+    return {"filename": "document.pdf", "file_data": url}
 
 
 def _sendable(call: Message) -> Message:
@@ -112,7 +122,12 @@ class OpenAIChat(Provider):
         return client.chat.completions.create(messages=sent, **options, **{"tools": described} if tools else {})
 
     def result(self, call: ToolCall, result: Result) -> Message:
-        shown = [{"type": "image_url", "image_url": {"url": url}} for url in result.images]
+        shown = [
+            {"type": "file", "file": _file(url)}
+            if is_document(url)
+            else {"type": "image_url", "image_url": {"url": url}}
+            for url in result.media
+        ]
         content = [{"type": "text", "text": result.text}, *shown] if shown else result.text
         return {"role": "tool", "tool_call_id": call.id, "content": content}
 
@@ -132,7 +147,10 @@ class OpenAIResponses(Provider):
         return client.responses.create(input=sent, **options, **given)
 
     def result(self, call: ToolCall, result: Result) -> Message:
-        shown = [{"type": "input_image", "image_url": url} for url in result.images]
+        shown = [
+            {"type": "input_file", **_file(url)} if is_document(url) else {"type": "input_image", "image_url": url}
+            for url in result.media
+        ]
         output = [{"type": "input_text", "text": result.text}, *shown] if shown else result.text
         return {"type": "function_call_output", "call_id": call.id, "output": output}
 
@@ -152,7 +170,9 @@ class Anthropic(Provider):
         return client.messages.create(messages=messages, **options, **given)
 
     def result(self, call: ToolCall, result: Result) -> Message:
-        shown = [{"type": "image", "source": self._source(url)} for url in result.images]
+        shown = [
+            {"type": "document" if is_document(url) else "image", "source": self._source(url)} for url in result.media
+        ]
         content = [{"type": "text", "text": result.text}, *shown] if shown else result.text
         block = {"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": result.failed}
         return {"role": "user", "content": [block]}

@@ -18,6 +18,7 @@ from waypost._policy.stop_reasons import Stop
 
 _CACHED = ("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic leaves these out of input_tokens
 _UNANSWERABLE = ("custom_tool_call", "mcp_approval_request")
+_QUOTED_CHARACTERS = 200
 _PROMISE_CALLS = ("tool_calls", "function_call", "tool_use")
 
 
@@ -45,11 +46,11 @@ class Usage(NamedTuple):
 
 
 def body_of(response: Any) -> dict[str, Any]:
-    """The JSON of an SDK's response. It is empty if the server sent anything but an object."""
+    """The JSON of an SDK's response. Of anything but an object it keeps the start, for the error to quote."""
     if hasattr(response, "model_dump"):
         response = response.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
     if not isinstance(response, dict):
-        return {}
+        return {"body": str(response)[:_QUOTED_CHARACTERS]}
     nested = (response.get(name) for name in ("provider", "data") if not response.get("choices"))
     return next((inner for inner in nested if isinstance(inner, dict) and inner.get("choices")), response)
 
@@ -95,13 +96,32 @@ def _recorded_arguments(call: Message) -> str:
     return given if isinstance(given, str) else _arguments(given)
 
 
-def _identified(calls: list[Message], key: str) -> None:
-    """Gives a new id to each call that has none, or that of another call."""
-    seen = set()
-    for call in calls:
-        if not (isinstance(call.get(key), str) and call[key]) or call[key] in seen:
-            call[key] = secrets.token_hex(5)[:9]  # Mistral takes only nine letters or digits
-        seen.add(call[key])
+def _request(call: Message) -> str:
+    """What a call of any format asks for, however its JSON is laid out."""
+    function = call.get("function", call)
+    given = _arguments(function.get("arguments", function.get("input")))
+    with contextlib.suppress(ValueError, RecursionError):
+        given = json.dumps(json.loads(given), sort_keys=True)
+    return f"{function.get('name')} {given}"
+
+
+def _identified(items: list[Message], kind: str, key: str) -> list[Message]:
+    """The items, in which each call has an id of its own. The calls are those of the type `kind`.
+
+    A call that repeats another's id, name and arguments is a gateway's duplicate. It is left out, so it pays once.
+    """
+    kept, ids, calls = [], set(), set()
+    for item in items:
+        if item["type"] == kind:
+            given = item[key] if isinstance(item.get(key), str) else ""
+            if (call := (given, _request(item))) in calls:
+                continue
+            calls.add(call)
+            if not given or given in ids:
+                item[key] = secrets.token_hex(5)[:9]  # Mistral takes only nine letters or digits
+            ids.add(item[key])
+        kept.append(item)
+    return kept
 
 
 class Reader:
@@ -119,7 +139,8 @@ class Reader:
             calls, answer, images = self.calls(reply), self._answer(reply), self._images(reply)
         except (UsageError, Unstorable, LookupError, TypeError, AttributeError) as fault:
             is_explained = isinstance(fault, UsageError | Unstorable)
-            failure = _invalid("malformed", str(fault) if is_explained else f"it is not in {self.format} ({fault!r})")
+            sent = f"it is not in the format {self.format}; the server sent {body!r:.{_QUOTED_CHARACTERS}}"
+            failure = _invalid("malformed", str(fault) if is_explained else sent)
             raise failure from failure.__cause__
         if sides - {"model", "reasoning"}:
             raise _invalid("malformed", "it holds a message that is not the model's")
@@ -127,7 +148,7 @@ class Reader:
             raise _invalid("malformed", "a tool call has no name")
         if calls or (reply and (stop is Stop.PAUSED or self._is_preamble(reply))):
             return Turn(reply, None)
-        if reason in _PROMISE_CALLS:
+        if str(reason).lower() in _PROMISE_CALLS:
             raise _invalid("malformed", f"it ended with {reason}, and has no tool call")
         if not (answer.strip() or images):
             raise _invalid("empty", "it has no text and no tool call")
@@ -162,7 +183,29 @@ class OpenAIChat(Reader):
     format = "openai-chat"
 
     def _reason(self, body: dict[str, Any]) -> tuple[str | None, str]:
-        choice = body["choices"][0]
+        endings = list(map(self._ending, self._choices(body)))
+        unfinished = (each for each in endings if stop_reasons.outcome(self.format, each[0]) is not Stop.FINISHED)
+        return next(unfinished, endings[0])
+
+    def _choices(self, body: dict[str, Any]) -> list[Message]:
+        """The choices that make up the turn. Some gateways give the text in one, and the tool calls in others."""
+        first, rest = body["choices"][0], body["choices"][1:]
+        is_split = any(
+            (choice.get("message") or {}).get("tool_calls") or choice.get("finish_reason") in _PROMISE_CALLS
+            for choice in rest
+        )
+        return [first, *rest] if is_split else [first]
+
+    def _message(self, body: dict[str, Any]) -> Message:
+        joined, *others = (dict(choice["message"]) for choice in self._choices(body))
+        for other in others:
+            earlier = joined.get("tool_calls") or []
+            asked = set(map(_request, earlier))  # choices that agree may be alternatives, with ids of their own
+            later = [call for call in other.get("tool_calls") or () if _request(call) not in asked]
+            joined = other | {name: value for name, value in joined.items() if value} | {"tool_calls": earlier + later}
+        return joined
+
+    def _ending(self, choice: Message) -> tuple[str | None, str]:
         if choice.get("error"):
             raise stop_reasons.reported(choice["error"])
         message = choice.get("message") or {}
@@ -174,7 +217,7 @@ class OpenAIChat(Reader):
 
     def _reply(self, body: dict[str, Any]) -> list[Message]:
         # Unknown fields stay, as they carry reasoning and its signatures. DeepSeek needs even empty reasoning back.
-        given = body["choices"][0]["message"]
+        given = self._message(body)
         kept = {name: value for name, value in given.items() if value or (name, value) == ("reasoning_content", "")}
         message = {"content": "", **kept, "role": "assistant"}
         for name in ("annotations", "executed_tools"):
@@ -184,8 +227,7 @@ class OpenAIChat(Reader):
         if audio := message.get("audio"):
             message |= {"audio": {"id": audio["id"]}, "content": message["content"] or audio.get("transcript", "")}
         if "tool_calls" in message:
-            message["tool_calls"] = list(map(self._call, message["tool_calls"]))
-            _identified(message["tool_calls"], "id")
+            message["tool_calls"] = _identified(list(map(self._call, message["tool_calls"])), "function", "id")
         return [message]
 
     def _call(self, given: Message) -> Message:
@@ -230,8 +272,7 @@ class OpenAIResponses(Reader):
         calls = [item for item in reply if item["type"] == "function_call"]
         for call in calls:
             call["arguments"] = _arguments(call.get("arguments"))
-        _identified(calls, "call_id")
-        return reply
+        return _identified(reply, "function_call", "call_id")
 
     def _parts(self, items: list[Message]) -> list[Message]:
         return [part for item in items if item["type"] == "message" for part in item["content"]]
@@ -276,7 +317,7 @@ class Anthropic(Reader):
         calls = [block for block in blocks if block["type"] == "tool_use"]
         for call in calls:
             call["input"] = {**(call.get("input") or {})}
-        _identified(calls, "id")
+        blocks = _identified(blocks, "tool_use", "id")
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
     def _blocks(self, reply: list[Message], kind: str) -> list[Any]:

@@ -1,6 +1,6 @@
 """The parts of a compaction: asking for a summary, and the message that replaces what was summarised."""
 
-import contextlib
+import copy
 import json
 import re
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from typing import Any
 from waypost._context import formats, windows
 from waypost._context.formats import Message
 from waypost._context.windows import Exchange
-from waypost._errors import TurnFailed
 from waypost._journal import briefs, tokens
-from waypost._runtime.extension import Driver, Execution, Outcome, StepDefinition, call_as_step
+from waypost._runtime.extension import Driver, Execution, StepDefinition, perform
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, conversations
 
@@ -54,39 +53,31 @@ def request(earlier: str, transcript: str, most_tokens: int) -> str:
     )
 
 
-async def ask(driver: Driver, summarise: Any, request: str, *, is_first: bool) -> str:
+async def ask(driver: Driver, summarise: Any, request: str) -> str:
     """Calls the step `summarise`. An empty or unfinished summary fails its try, so that no replay is stuck with it.
 
-    Only a step's own handle restarts its fallbacks when a run is retried, but the handle records answers unchecked. So
-    an unusable one is asked for again. With `is_first` that would diverge from a run that format 1 let go on with such
-    an answer, so there each fallback is called in turn, and whatever text is on record is accepted.
+    Any text on record is accepted, since format 1 let a run go on with an empty summary.
     """
     from waypost._context.replies import summary_in  # slow to import
 
-    step = summarise._waypost
-    if step.fallbacks and not is_first:
-        result = (await driver.invoke(lambda: summarise(request))).unwrap()
-        with contextlib.suppress(TurnFailed):
-            return summary_in(result)
-    for each in step.cascade if is_first else [step]:
-        if (outcome := await _call_checked(driver, each, request, summary_in)).error is None:
-            break
-    result = outcome.unwrap()
+    result = (await perform(_checking(summarise._waypost, summary_in), driver, (request,), {})).unwrap()
     return result if isinstance(result, str) else summary_in(result)
 
 
-async def _call_checked(driver: Driver, step: StepDefinition, request: str, check: Callable[[Any], Any]) -> Outcome:
-    """Calls a step without its fallbacks. `check` sees each result before it is recorded."""
+def _checking(step: StepDefinition, check: Callable[[Any], Any]) -> StepDefinition:
+    """A copy of the step and its fallbacks, in which `check` sees each result before it is recorded."""
 
     def checked(result: Any) -> Any:
         check(result)
         return result
 
-    async def awaited() -> Any:
+    async def awaited(request: str) -> Any:
         return checked(await step.function(request))
 
-    body = awaited if step.is_async else lambda: checked(step.function(request))
-    return await call_as_step(driver, step, step.signature.bind((request,), {}), body, name=step.name, label="")
+    copied = copy.copy(step)
+    copied.function = awaited if step.is_async else lambda request: checked(step.function(request))
+    copied.fallbacks = tuple(_checking(fallback, check) for fallback in step.fallbacks)
+    return copied
 
 
 def pinned_by(execution: Execution, key: str, tx: Transaction) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from waypost._context import images, providers, replies, summaries
+from waypost._context import media, providers, replies, summaries
 from waypost._context.conversation import Conversation
 from waypost._context.formats import Message
 from waypost._context.notes import notes
@@ -20,7 +20,7 @@ from waypost._context.tools import Callee, refusal_text
 from waypost._errors import OutOfTurns, TurnFailed, UsageError
 from waypost._journal import tokens
 from waypost._policy import stop_reasons
-from waypost._policy.classes import ErrorClass
+from waypost._policy.classes import ErrorClass, classify
 from waypost._policy.retries import whole_number
 from waypost._policy.stop_reasons import Stop
 from waypost._runtime.extension import (
@@ -58,7 +58,7 @@ def fetch_message(message: int, offset: int = 0) -> Any:
     if chat._mark.dialect.is_first:
         text = json.dumps(original, ensure_ascii=False)
     else:
-        original, shown = images.split(original)
+        original, shown = media.split(original)
         text = summaries.readable(original)
     # About a third of the budget, which is in tokens.
     end = max(offset, 0) + min(_FETCHED_CHARACTERS, chat._mark.budget or _FETCHED_CHARACTERS)
@@ -163,13 +163,10 @@ class ToolLoop:
         report_model(provider=self._provider, model=options["model"], url=str(self._client.base_url))
         send = functools.partial(providers.BY_FORMAT[format].send, self._client, messages, tools, system, options)
         body = replies.body_of((await driver.invoke(send)).unwrap())
-        for polls in range(_MOST_POLLS):  # a request with background=True returns before the model has answered
-            if body.get("status") not in ("queued", "in_progress") or not options.get("background"):
-                break
-            pause = min(_FIRST_POLL_SECONDS * (1 + polls) ** 2, _LONGEST_POLL_SECONDS)
-            await driver.invoke(functools.partial(asyncio.sleep if self.is_async else time.sleep, pause))
-            poll = functools.partial(self._client.responses.retrieve, body["id"])
-            body = replies.body_of((await driver.invoke(poll)).unwrap())
+        if options.get("background"):
+            body = await self._awaited(driver, body)
+        if providers.has_alternatives(options) and isinstance(body.get("choices"), list):
+            body["choices"] = body["choices"][:1]
         usage = replies.usage_of(body)
         spend(tokens=usage.total)
         report_model(
@@ -183,6 +180,20 @@ class ToolLoop:
         )
         return body
 
+    async def _awaited(self, driver: Driver, body: dict[str, Any]) -> dict[str, Any]:
+        """Polls a background response until it ends. It outlasts passing errors, as a retry would pay for another."""
+        for polls in range(_MOST_POLLS):
+            if body.get("status") not in ("queued", "in_progress"):
+                break
+            pause = min(_FIRST_POLL_SECONDS * (1 + polls) ** 2, _LONGEST_POLL_SECONDS)
+            await driver.invoke(functools.partial(asyncio.sleep if self.is_async else time.sleep, pause))
+            outcome = await driver.invoke(functools.partial(self._client.responses.retrieve, body["id"]))
+            if outcome.error and classify(outcome.error) is not ErrorClass.PERMANENT:
+                continue
+            if "status" in (polled := replies.body_of(outcome.unwrap())):  # and not, say, a proxy's page
+                body = polled
+        return body
+
     async def _answer(self, driver: Driver, chat: Conversation) -> dict[str, Any]:
         messages, options = chat.window(), self._options(chat.format)
         tools, system = [callee.described for callee in self._callees.values()], _value(self._system)
@@ -194,11 +205,11 @@ class ToolLoop:
         try:
             turn = reader.turn(body)
         except TurnFailed as failure:
-            if failure.reason in _OUT_OF_TOKENS and providers.stopped_short_of_limit(usage, options):
+            if str(failure.reason).lower() in _OUT_OF_TOKENS and providers.stopped_short_of_limit(usage, options):
                 raise stop_reasons.failure(Stop.WINDOW_FULL, failure.reason) from None
             raise
-        # vLLM and some gateways say that a turn ended with tool calls even if the limit fell in the middle of them.
-        if reader.calls(turn.reply) and usage.written == providers.output_limit(options):
+        limit = providers.output_limit(options)
+        if stop_reasons.at_limit(has_calls=bool(reader.calls(turn.reply)), written=usage.written, limit=limit):
             raise stop_reasons.failure(Stop.CUT_OFF, "length", f"its tool calls took all {usage.written} tokens")
         # A server that runs tools of its own reads the window several times, and reports the sum.
         read = 0 if _ran_tools(turn.reply) else usage.read - tokens.in_value([system or "", *map(list, tools)])
@@ -304,7 +315,7 @@ class ToolLoop:
         if outcome.error:
             return outcome
         is_first = chat._mark.dialect.is_first
-        return Outcome(Result(callee.text_of(outcome.value)) if is_first else callee.with_images(outcome.value))
+        return Outcome(Result(callee.text_of(outcome.value)) if is_first else callee.with_media(outcome.value))
 
 
 async def _watched(driver: Driver, loop: str, call: ToolCall, function: Callable[[], Any]) -> Outcome:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from waypost._context import images
+from waypost._context import media
 from waypost._context.providers import Result, Tool
 from waypost._errors import Conflict, Denied, Rejected, Stale, Unmet, UsageError
 from waypost._runtime.extension import Definition, Signature, is_async
@@ -90,12 +90,12 @@ class Callee:
         args, kwargs = self._signature.unbind(converted)
         return functools.partial(self.function, *args, **kwargs)
 
-    def with_images(self, result: Any) -> Result:
-        """The result as text, and apart from that any images in it."""
-        rest, urls = images.split(given := result if isinstance(result, str) else self._plain(result))
+    def with_media(self, result: Any) -> Result:
+        """The result as text, and apart from that any images and PDFs in it."""
+        rest, urls = media.split(given := result if isinstance(result, str) else self._plain(result))
         if rest == given:
             return Result(self.text_of(result))
-        return Result(rest if isinstance(rest, str) else json.dumps(rest, ensure_ascii=False), images=tuple(urls))
+        return Result(rest if isinstance(rest, str) else json.dumps(rest, ensure_ascii=False), media=tuple(urls))
 
     def text_of(self, result: Any) -> str:
         return result if isinstance(result, str) else json.dumps(self._plain(result), ensure_ascii=False)

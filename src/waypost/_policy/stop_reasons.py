@@ -103,13 +103,23 @@ def outcome(format: str, reason: str | None) -> Stop:
     """
     if not reason and format != "anthropic":
         return Stop.FINISHED
-    return TABLE[format].get(str(reason).partition(":")[0], Stop.UNKNOWN)  # Gemini says "content_filter: SAFETY"
+    return TABLE[format].get(
+        str(reason).lower().partition(":")[0], Stop.UNKNOWN
+    )  # Gemini says "content_filter: SAFETY"
 
 
 def chat_reason(stated: str | None, native: str | None) -> str | None:
-    """A gateway may say that a turn has finished, while its `native_finish_reason` says otherwise."""
-    is_finished = outcome("openai-chat", stated) is Stop.FINISHED
-    return _NATIVE_REASONS.get(str(native).lower(), stated) if is_finished else stated
+    """A gateway may say that a turn has finished, while its `native_finish_reason` says otherwise.
+
+    Some pass on the provider's word, such as `MAX_TOKENS`, as the `finish_reason` itself.
+    """
+    word = {Stop.FINISHED: native, Stop.UNKNOWN: stated}.get(outcome("openai-chat", stated))
+    return _NATIVE_REASONS.get(str(word).lower(), stated)
+
+
+def at_limit(*, has_calls: bool, written: int | None, limit: int | None) -> bool:
+    """Whether a turn is cut off, whatever its reason. vLLM says `tool_calls` even if the limit fell among the calls."""
+    return has_calls and bool(limit) and written == limit
 
 
 def responses_reason(status: str | None, incomplete_reason: str | None, error_code: str | None) -> str | None:

@@ -6,7 +6,7 @@ It offers four things, with the types and declarations that go with them:
   body of a call (`Inside`), or in no run (None). Either has the run's `execution`.
   `in_workflow(name)` gives the `Caller`, and raises anywhere else.
 - **A recorded call**, whose outcome a replay gets again: `recorded` and `prepared` for work on the store,
-  `record_value` for what never waits, and `call_as_step` for other code.
+  `record_value` for what never waits, `perform` for a declared step, and `call_as_step` for other code.
 - **A write that goes with the next commit**: `execution.write_later(work)`. `execution.write` commits at once.
 - **A scope** for a framework that keeps checkpoints of its own: `framework_scopes`. `lost_results` watches a tool, a
   node or a turn for effects whose result the framework loses, and `premises` keeps what a view's reader has seen.
@@ -55,7 +55,7 @@ from waypost._runtime.premises import premises
 from waypost._runtime.premises.premises import Unavailable, Unreadable
 from waypost._runtime.runs.runner import Runner
 from waypost._runtime.steps.builtin import Numbered, impure_call_error, prepared, recorded, uuid
-from waypost._runtime.steps.steps import StepCall
+from waypost._runtime.steps.steps import StepCall, perform
 from waypost._runtime.steps.tries import current_try, report_model, spend
 from waypost._runtime.steps.unchanged import watched
 from waypost._store.interface import Transaction
@@ -104,6 +104,7 @@ __all__ = [
     "loaded_apps",
     "lost_results",
     "move_to",
+    "perform",
     "premises",
     "prepared",
     "queue_run",
