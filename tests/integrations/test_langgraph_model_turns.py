@@ -57,6 +57,7 @@ def with_real_agent(stage, streams, tools=()):
         ({"finish_reason": "MAX_TOKENS"}, "cut_off"),
         ({"finish_reason": "SAFETY", "normalized_finish_reason": "content_filter"}, "refused"),
         ({"finish_reason": "brand_new", "normalized_finish_reason": "other"}, "unknown"),
+        ({"finish_reason": "tool_calls", "native_finish_reason": "MAX_TOKENS"}, "cut_off"),
         ({"stop_reason": "refusal"}, "refused"),
         ({"stopReason": "guardrail_intervened"}, "refused"),
         ({"done_reason": "length"}, "cut_off"),
@@ -82,6 +83,12 @@ def test_the_middleware_keeps_an_unfinished_turn_out_of_the_thread(metadata, out
 def test_the_middleware_asks_again_in_a_sync_agent(bad):
     agent = create_agent(Fake(messages=iter([bad, "Done."])), [], middleware=[WaypostMiddleware(retries=AT_ONCE)])
     assert agent.invoke(ASKED)["messages"][-1].text == "Done."
+
+
+def test_calls_that_took_the_last_token_pay_nothing():
+    stage = Stage("chat", Turn(tool="pay"), DONE)
+    with_agent(stage, real_model(stage, False).model_copy(update={"max_tokens": 20}))
+    assert (stage.failure().outcome, stage.run(), stage.paid) == ("cut_off", "Done.", [])
 
 
 def with_tool_node(stage):

@@ -270,3 +270,11 @@ def test_a_mistake_is_named_without_the_secret(monkeypatch, url, token, headers,
     with pytest.raises(UsageError, match=words) as refused:
         Remote(url, headers_of(token, headers))
     assert SECRET not in str(refused.value)
+
+
+def test_a_refused_token_is_explained():
+    from waypost.integrations.mcp._remote import Post
+
+    filler = {"error": {"code": -32603, "message": "Server returned an error response"}}
+    said = Post({"method": "tools/call", "id": 1}, status=401).judged(filler)["error"]["message"]
+    assert said.endswith("HTTP status 401, so check the token or the headers that the fence sends")

@@ -15,11 +15,12 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from waypost._app import telemetry
+from waypost.integrations import _stop_reasons
 from waypost.integrations.openai_agents import enable
 from waypost.integrations.otel import instrument
 from waypost.integrations.pydantic_ai import WaypostDurability
 
-from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn
+from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn, _chat
 
 DONE = Turn("Done.")
 both_ways = pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
@@ -324,3 +325,32 @@ def test_a_model_span_follows_the_genai_conventions(framework, format, failing, 
     assert {name: failed.attributes.get(name) for name in request} == request
     assert {name: span.attributes.get(name) for name in request | response} == request | response
     assert (span.kind, "error.type" in failed.attributes) == (SpanKind.CLIENT, True)
+
+
+@each_framework
+def test_a_refused_key_with_the_status_200_is_not_asked_again(framework):
+    stage = framework(Stage("chat", {"error": {"code": 401, "message": "Bad key"}}, DONE))
+    assert "Bad key" in str(stage.failure()) and stage.turns == [DONE]
+
+
+@pytest.mark.parametrize(("reason", "name"), [("length", "OutputTokenLimitExceeded"), ("odd", "ModelAPIError")])
+def test_pydantic_ais_failures_are_reported_under_its_own_names(reason, name):
+    assert type(with_pydantic_ai(Stage("chat", Turn("Ha", reason=reason))).failure()).__name__ == name
+
+
+@both_ways
+@each_framework
+def test_calls_that_took_the_last_token_pay_nothing(framework, streams):
+    options = {"settings": {"max_tokens": 20}}
+    if framework is with_agents_sdk:
+        options = {"run_config": {"model_settings": agents.ModelSettings(max_tokens=20)}}
+    stage = framework(Stage("chat", Turn(tool="pay"), DONE), streams, **options)
+    assert (stage.failure().outcome, stage.run(), stage.paid) == ("cut_off", "Done.", [])
+
+
+def test_a_gateways_native_reason_is_heeded():
+    reply = _chat(Turn(tool="pay"), "tool_calls", False)
+    reply["choices"][0]["native_finish_reason"] = "MAX_TOKENS"
+    stage = with_agents_sdk(Stage("chat", reply))
+    assert (stage.failure().outcome, stage.paid) == ("cut_off", [])
+    assert _stop_reasons.outcome("SAFETY", "stop") == "refused"  # as Pydantic AI's OpenRouterModel reports it

@@ -76,7 +76,7 @@ def _checking(step: StepDefinition, check: Callable[[Any], Any]) -> StepDefiniti
 
     copied = copy.copy(step)
     copied.function = awaited if step.is_async else lambda request: checked(step.function(request))
-    copied.fallbacks = tuple(_checking(fallback, check) for fallback in step.fallbacks)
+    copied.fallbacks = [_checking(fallback, check) for fallback in step.fallbacks]
     return copied
 
 

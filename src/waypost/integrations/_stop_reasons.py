@@ -1,6 +1,6 @@
 """The outcome of a turn whose framework gives the provider's stop reason, a word of its own for it, or both."""
 
-from waypost._policy.stop_reasons import TABLE, Stop
+from waypost._policy.stop_reasons import TABLE, Stop, chat_reason
 
 GOES_ON = (Stop.FINISHED, Stop.PAUSED)
 
@@ -21,7 +21,7 @@ def outcome(reason: str | None, translated: str | None) -> Stop:
 
     The provider's word is read without regard to case, as Gemini's are `STOP` and `MAX_TOKENS`.
     """
-    words = _BY_PROVIDER.get((reason or "").lower()), _BY_FRAMEWORK.get(translated or "")
+    words = _BY_PROVIDER.get((chat_reason(reason, None) or "").lower()), _BY_FRAMEWORK.get(translated or "")
     known = [stop for stop in words if stop]
     if not known:
         return Stop.UNKNOWN if reason or translated else Stop.FINISHED

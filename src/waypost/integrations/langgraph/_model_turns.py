@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
@@ -31,10 +32,24 @@ class TurnCheck(BaseCallbackHandler):
 
     run_inline = raise_error = True
 
-    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        for choices in () if is_checked_by_caller.get() else response.generations:
+    def __init__(self) -> None:
+        self._limits: dict[UUID, int | None] = {}
+
+    def on_chat_model_start(self, *_: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **__: Any) -> None:
+        self._limits[run_id] = (metadata or {}).get("ls_max_tokens")
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._limits.pop(run_id, None)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        limit = self._limits.pop(run_id, None)
+        for choices in response.generations:
             if choices and isinstance(message := getattr(choices[0], "message", None), AIMessage):
-                check_turn(message)
+                written = message.usage_metadata["output_tokens"] if message.usage_metadata else None
+                if stop_reasons.at_limit(has_calls=bool(message.tool_calls), written=written, limit=limit):
+                    raise stop_reasons.failure(Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
+                if not is_checked_by_caller.get():
+                    check_turn(message)
 
 
 def failure_in_update(update: Any, state: Any) -> TurnFailed | None:
@@ -93,6 +108,7 @@ def _ending(message: AIMessage) -> tuple[Stop, str | None, str]:
     if refusal or blocks:
         return Stop.REFUSED, "refusal", refusal
     reason = next((str(said[key]) for key in _REASON_KEYS if said.get(key)), None)
+    reason = stop_reasons.chat_reason(reason, said.get("native_finish_reason"))
     if said.get("object") == "response" or "incomplete_details" in said:
         exact = (said.get("incomplete_details") or {}).get("reason")
         reason = stop_reasons.responses_reason(said.get("status"), exact, None)

@@ -78,14 +78,16 @@ class Post:
         if self.error:  # its text can quote a header
             what = "could not be reached" if self.is_unsent else "was cut off"
             return f"the server {what} ({type(self.error).__name__})"
-        return None if self.status in (200, None) else f"the server answered with HTTP status {self.status}"
+        advice = ", so check the token or the headers that the fence sends" * (self.status in (401, 403))
+        return None if self.status in (200, None) else f"the server answered with HTTP status {self.status}{advice}"
 
     def judged(self, response: Message) -> Message:
         """The SDK's response, as a Failure unless it is certainly the server's own answer."""
         error, is_answer = part(response, "error"), self.has_reply and (self.status or 0) < 500
         if not error or is_answer or not (self.trouble or error["code"] in _STAND_IN_CODES):
             return response
-        text = ": ".join(filter(None, [self.trouble, None if self.error else error["message"]]))
+        is_filler = self.error or (self.trouble and error["message"] == "Server returned an error response")
+        text = ": ".join(filter(None, [self.trouble, None if is_filler else error["message"]]))
         return Failure(response | {"error": error | {"message": text}}, is_unsent=self.is_unsent)
 
 

@@ -4,6 +4,7 @@ The SDK drops the `finish_reason` of a chat completion, so it would run the tool
 off, and it takes an empty reply for the answer "".
 """
 
+import functools
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -130,15 +131,29 @@ def _check_chat(reason: str | None, refusal: str, error: Any) -> None:
     stop_reasons.check("openai-chat", reason and reason.partition(":")[0])  # Gemini says "content_filter: SAFETY"
 
 
-def _checked_completion(completion: Any) -> Any:
+def _chat_reason(choice: Any) -> str | None:
+    """LiteLLM keeps the provider's own word among `provider_specific_fields`."""
+    fields = getattr(choice, "provider_specific_fields", None) or {}
+    native = getattr(choice, "native_finish_reason", None) or fields.get("native_finish_reason")
+    return stop_reasons.chat_reason(getattr(choice, "finish_reason", None), native)
+
+
+def _check_limit(usage: Any, limit: int | None, *, has_calls: bool) -> None:
+    written = getattr(usage, "completion_tokens", None)
+    if stop_reasons.at_limit(has_calls=has_calls, written=written, limit=limit):
+        raise stop_reasons.failure(Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
+
+
+def _checked_completion(completion: Any, limit: int | None) -> Any:
     choice = next(iter(getattr(completion, "choices", None) or ()), None)
     message = getattr(choice, "message", None)
     report_model(response_model=getattr(completion, "model", None), response_id=getattr(completion, "id", None))
     try:
         error = getattr(completion, "error", None) or getattr(choice, "error", None)
-        _check_chat(getattr(choice, "finish_reason", None), getattr(message, "refusal", None) or "", error)
+        _check_chat(_chat_reason(choice), getattr(message, "refusal", None) or "", error)
         if message is None:
             raise _invalid("empty", "It has no message")
+        _check_limit(getattr(completion, "usage", None), limit, has_calls=bool(message.tool_calls))
     except _errors.TurnFailed:
         report_usage(getattr(completion, "usage", None))
         raise
@@ -151,8 +166,8 @@ def _checked_completion(completion: Any) -> Any:
 class _Chunks:
     """A stream of chat completions that raises at its end, unless the turn has finished."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, limit: int | None) -> None:
+        self._stream, self._limit = stream, limit
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -160,18 +175,21 @@ class _Chunks:
     async def __aiter__(self) -> AsyncIterator[Any]:
         reason = usage = error = None
         refusal: list[str] = []
+        has_calls = False
         async for chunk in self._stream:
             report_model(response_model=chunk.model, response_id=chunk.id)
             usage = getattr(chunk, "usage", None) or usage
             for choice in (chunk.choices or ())[:1]:
                 if stop_reasons.outcome("openai-chat", reason) is Stop.FINISHED:  # a later "stop" undoes no failure
-                    reason = choice.finish_reason or reason
+                    reason = _chat_reason(choice) or reason
+                has_calls = has_calls or bool(getattr(choice.delta, "tool_calls", None))
                 error = getattr(choice, "error", None) or error
                 if words := getattr(choice.delta, "refusal", None):
                     refusal.append(words)
             yield chunk
         try:
             _check_chat(reason, "".join(refusal), error)
+            _check_limit(usage, self._limit, has_calls=has_calls)
             if not reason:
                 raise _errors.Interrupted("The model's stream closed before it gave a finish_reason.")
         except _errors.WaypostError:
@@ -179,8 +197,10 @@ class _Chunks:
             raise
 
 
-def _checked_chat(fetched: Any) -> Any:
-    return (fetched[0], _Chunks(fetched[1])) if isinstance(fetched, tuple) else _checked_completion(fetched)
+def _checked_chat(limit: int | None, fetched: Any) -> Any:
+    if isinstance(fetched, tuple):
+        return fetched[0], _Chunks(fetched[1], limit)
+    return _checked_completion(fetched, limit)
 
 
 def _checked_response(fetched: Any) -> Any:
@@ -197,10 +217,10 @@ def _checked_response(fetched: Any) -> Any:
     return fetched
 
 
-def checking(model: Model) -> Model:
-    """The model, made to raise for a turn whose ending the SDK would hide."""
+def checking(model: Model, limit: int | None) -> Model:
+    """The model, made to raise for a turn whose ending the SDK would hide. `limit` is its `max_tokens`."""
     if isinstance(model, ChatModel) or any(base.__name__ == "LitellmModel" for base in type(model).__mro__):
-        return _internals.with_raw_reply(model, _checked_chat)
+        return _internals.with_raw_reply(model, functools.partial(_checked_chat, limit))
     # A copy of the WebSocket model would not share its connection, and that model accepts only a completed response.
     if isinstance(model, ResponsesModel) and not isinstance(model, OpenAIResponsesWSModel):
         return _internals.with_raw_reply(model, _checked_response)

@@ -126,7 +126,7 @@ class WaypostDurability(durable.BaseDurabilityCapability[AgentDepsT]):
         response = await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
         # The whole agent runs in one step. Its reader may leave a stream early, which is no failure.
         if isinstance(current_place(), Inside) and response.state == "complete":
-            _turns.check(vars(response))
+            _turns.check(vars(response), request_context.model_settings)
         return response
 
     async def before_model_request(

@@ -39,6 +39,7 @@ def _classify(error: Exception) -> ErrorClass:
         found = set(map(_classify, error.exceptions))
         # ErrorClass lists the most retryable classes first.
         return next((each for each in ErrorClass if each in found), ErrorClass.PERMANENT)
+    error = _turns.reported(error) or error
     if known := next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), None):
         return known
     if durable.is_non_retryable(error) and not isinstance(error, TurnFailed):
@@ -88,11 +89,17 @@ class Steps(durable.JournalCallableOperationBackend[StepDefinition]):
         async def run() -> object:
             nonlocal ran
             ran = True
-            result: Any = await body()
+            try:
+                result: Any = await body()
+            except exceptions.ModelAPIError as error:
+                if failure := _turns.reported(error):
+                    raise failure from None
+                raise
             if isinstance(operation_id, durable.ModelRequestId | durable.ModelCompactMessagesId):
                 response = result.get("response", result)
                 _turns.report(response)
-                _turns.check(response, was_streamed=getattr(operation_id, "streaming", False))
+                settings = cache_key[2] if isinstance(operation_id, durable.ModelRequestId) else None
+                _turns.check(response, settings, was_streamed=getattr(operation_id, "streaming", False))
             return result
 
         compared = _compared(operation_id, cache_key)

@@ -24,15 +24,15 @@ _NEEDS_REASON = "openai_chat_streaming_requires_finish_reason"
 _asked: ContextVar[Model | None] = ContextVar("waypost.pydantic_ai.asked", default=None)
 
 
-class TurnRefused(exceptions.ContentFilterError, _errors.TurnFailed):
+class ContentFilterError(exceptions.ContentFilterError, _errors.TurnFailed):
     pass
 
 
-class TurnCutOff(exceptions.OutputTokenLimitExceeded, _errors.TurnFailed):
+class OutputTokenLimitExceeded(exceptions.OutputTokenLimitExceeded, _errors.TurnFailed):
     pass
 
 
-class TurnFailed(exceptions.ModelAPIError, _errors.TurnFailed):
+class ModelAPIError(exceptions.ModelAPIError, _errors.TurnFailed):
     pass
 
 
@@ -60,7 +60,9 @@ def report(response: Mapping[str, Any]) -> None:
     )
 
 
-def check(response: Mapping[str, Any], *, was_streamed: bool = False) -> None:
+def check(
+    response: Mapping[str, Any], settings: Mapping[str, Any] | None = None, *, was_streamed: bool = False
+) -> None:
     """Raises unless the turn has finished, or is one that Pydantic AI will continue.
 
     An empty turn passes, because Pydantic AI answers it with a prompt to try again.
@@ -71,6 +73,12 @@ def check(response: Mapping[str, Any], *, was_streamed: bool = False) -> None:
     if (stop := outcome(reason, translated)) not in GOES_ON:
         refusal = (response["provider_details"] or {}).get("refusal")
         raise _error(response, stop, reason or translated, str(refusal or ""))
+    parts = [part if isinstance(part, Mapping) else vars(part) for part in response["parts"]]
+    usage = response["usage"]
+    written = usage["output_tokens"] if isinstance(usage, Mapping) else usage.output_tokens
+    has_calls = any(part.get("part_kind") == "tool-call" for part in parts)
+    if stop_reasons.at_limit(has_calls=has_calls, written=written, limit=(settings or {}).get("max_tokens")):
+        raise _error(response, Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
     if response["state"] != "complete":
         raise _error(response, Stop.INTERRUPTED, reason, "The stream closed before its last event")
     if was_streamed and not reason and _owes_reason(response):
@@ -105,14 +113,26 @@ def _owes_reason(response: Mapping[str, Any]) -> bool:
 
 
 def _error(response: Mapping[str, Any], stop: Stop, reason: str | None, detail: str) -> Exception:
-    failure = stop_reasons.failure(stop, reason, detail)
+    return _converted(stop_reasons.failure(stop, reason, detail), response["model_name"] or "")
+
+
+def reported(error: Exception) -> Exception | None:
+    """The error in the body of a response with status 200, which Pydantic AI takes for an empty or invalid reply."""
+    if not isinstance(error, exceptions.ModelInvalidResponseError | exceptions.ModelEmptyResponseError):
+        return None
+    said = isinstance(error.body, dict) and error.body.get("error")
+    return _converted(stop_reasons.reported(said), error.model_name) if said else None
+
+
+def _converted(failure: _errors.TurnFailed, model_name: str) -> Exception:
+    stop = Stop(failure.outcome)
     error: Exception
     if stop is Stop.REFUSED:
-        error = TurnRefused(str(failure))
+        error = ContentFilterError(str(failure))
     elif stop in (Stop.CUT_OFF, Stop.WINDOW_FULL):
-        error = TurnCutOff(str(failure))
+        error = OutputTokenLimitExceeded(str(failure))
     else:
-        error = TurnFailed(response["model_name"] or "", str(failure))
+        error = ModelAPIError(model_name, str(failure))
     vars(error).update(vars(failure))
     error.__cause__ = failure.__cause__
     return error
