@@ -91,6 +91,13 @@ def test_calls_that_took_the_last_token_pay_nothing():
     assert (stage.failure().outcome, stage.run(), stage.paid) == ("cut_off", "Done.", [])
 
 
+@pytest.mark.parametrize(("second_id", "paid"), [("c1", [1]), ("c2", [1, 1])])
+def test_a_gateways_duplicate_of_a_call_is_paid_once(second_id, paid):
+    turn = AIMessage("", tool_calls=[*PAY, PAY[0] | {"id": second_id}])
+    stage = with_agent(Stage("chat"), Fake(messages=iter([turn, "Done."])))
+    assert (stage.run(), stage.paid) == ("Done.", paid)
+
+
 def with_tool_node(stage):
     """A graph that is given a cut-off turn, and answers with its tool's result."""
     tools = ToolNode([stage.pay], awrap_tool_call=awrap_tool_call)

@@ -45,11 +45,21 @@ class TurnCheck(BaseCallbackHandler):
         limit = self._limits.pop(run_id, None)
         for choices in response.generations:
             if choices and isinstance(message := getattr(choices[0], "message", None), AIMessage):
+                _drop_duplicate_calls(message)
                 written = message.usage_metadata["output_tokens"] if message.usage_metadata else None
                 if stop_reasons.at_limit(has_calls=bool(message.tool_calls), written=written, limit=limit):
                     raise stop_reasons.failure(Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
                 if not is_checked_by_caller.get():
                     check_turn(message)
+
+
+def _drop_duplicate_calls(message: AIMessage) -> None:
+    """A call that repeats another's id, name and arguments is a gateway's duplicate, which a ToolNode would run too."""
+    calls = message.tool_calls
+    message.tool_calls = [call for at, call in enumerate(calls) if call not in calls[:at]]
+    if len(message.tool_calls) < len(calls) and isinstance(blocks := message.content, list):
+        repeats = {at for at, block in enumerate(blocks) if isinstance(block, dict) and block in blocks[:at]}
+        message.content = [block for at, block in enumerate(blocks) if at not in repeats]
 
 
 def failure_in_update(update: Any, state: Any) -> TurnFailed | None:
