@@ -99,12 +99,13 @@ class Conversation:
         execution, dialect = caller.execution, formats.named(format)
         key, header = _new_key(caller), Header(dialect.name, execution.run_id)
         # Only format 1 stored a conversation under the bare key, and did so before any call that depends on it.
-        is_first = execution.read(lambda tx: conversations.header(tx, key)) is not None
+        is_first = execution.read(lambda tx: conversations.header(tx, logs.stored_key(execution, key))) is not None
         key = key if is_first else conversations.key_of(key, 2)
         self._mark = _Cursor(key, dialect.name, _budget(budget), surplus=None if is_first else 0)
         self._grouped: list[Exchange] | None = None
         self._changed_in = ""
-        execution.write_later(lambda tx: conversations.take(tx, key, execution.home.name, None, header, None))
+        stored = logs.stored_key(execution, key)
+        execution.write_later(lambda tx: conversations.take(tx, stored, execution.home.name, None, header, None))
 
     @classmethod
     def _restore(cls, fields: dict[str, Any]) -> Self:
@@ -291,7 +292,7 @@ class Conversation:
             caller,
             "conversation.pinned",
             {"at": mark.head},
-            functools.partial(summaries.pinned_by, caller.execution, mark.key),
+            functools.partial(summaries.pinned_by, caller.execution, logs.stored_key(caller.execution, mark.key)),
         )
         fixed = dialect.tokens_in([*self._system(), summaries.message("", pinned)])
         if budget <= fixed:
@@ -333,7 +334,7 @@ def _new_key(caller: Caller) -> str:
     """
     execution, running = caller.execution, lane()
     count = count_here(caller, "conversation")
-    key_at = functools.partial(conversations.key_of, execution.run_id, caller.scope, caller.after)
+    key_at = functools.partial(conversations.key_of, execution.alias, caller.scope, caller.after)
     in_side_thread = isinstance(running, threading.Thread) and running is not caller.trunk
     if in_side_thread and count and _last_made.get() != key_at(count - 1):
         raise UsageError(
@@ -385,14 +386,18 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
             f"The id of a conversation is a string of 1 to {MAX_ID_CHARACTERS} characters, not {name!r:.60}."
         )
     run_id, app, dialect = caller.execution.run_id, caller.execution.home.name, formats.named(format)
-    key, ttl_seconds, budget = (
+    shared, ttl_seconds, budget = (
         conversations.key_of(app, name),
         None if ttl is None else seconds(ttl, "ttl="),
         _budget(budget),
     )
+    key = logs.stored_key(caller.execution, shared)
+    name_and_ttl = (name, ttl_seconds) if key == shared else (None, None)  # a fork's copy goes with its journal
 
     def work(tx: Transaction) -> dict[str, Any]:
         tx.lock(f"conversation {key}")
+        if key != shared:
+            conversations.copy(tx, shared, key, app, run_id)
         if (header := conversations.header(tx, key)) and header.format != dialect.name:
             raise Conflict(f"The conversation {name!r} is in the format {header.format}, not {dialect.name}.")
         if header and header.run != run_id and (other := runs.get(tx, header.run)) and other.status not in ENDED:
@@ -401,8 +406,8 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
             )
         mark = _stored_cursor(tx, key, dialect)
         opened_at = header.opened_at if header and header.run == run_id else mark.length
-        conversations.take(tx, key, app, name, Header(dialect.name, run_id, opened_at), ttl_seconds)
-        return mark.fields()
+        conversations.take(tx, key, app, name_and_ttl[0], Header(dialect.name, run_id, opened_at), name_and_ttl[1])
+        return mark.fields() | {"key": shared}
 
     def look(tx: Transaction) -> None:
         header = conversations.header(tx, key)

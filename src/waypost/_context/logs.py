@@ -29,7 +29,12 @@ _logs_lock = threading.Lock()
 
 def of(execution: Execution, key: str) -> "Log":
     with _logs_lock:
-        return _logs.setdefault(execution, {}).setdefault(key, Log(key))
+        return _logs.setdefault(execution, {}).setdefault(key, Log(stored_key(execution, key)))
+
+
+def stored_key(execution: Execution, key: str) -> str:
+    """Where the store has the log. A fork has its origin's keys in its digests, but writes to logs of its own."""
+    return conversations.key_in_fork(key, execution.run_id) if execution.fork else key
 
 
 def verified(execution: Execution, work: Work[T]) -> T:

@@ -508,3 +508,27 @@ def anchor(call: Call) -> Call:
     changed = _flagged(call, adrift=False, bars_namesakes=False)
     changed.excused = False
     return changed
+
+
+# Forks, which send nothing.
+
+
+def pretended(call: Call, state: State, outcome: bytes | None, source: str) -> Call:
+    """Gives a fork's new effect or undo its outcome. It has no key, no attempt and no approval."""
+    changed = _flagged(call, key="", key_pending=False, approval=None, pretended=source)
+    changed.state, changed.outcome, changed.once_key = state, outcome, None
+    return changed
+
+
+def held_back(call: Call) -> Call:
+    """The record of what a fork would have sent. No replay claims it, so the fork can go on once there is a fake."""
+    refusal = _stored(Rejected("a fork sends nothing"))
+    return _flagged(pretended(call, State.NOT_SENT, refusal, "nowhere"), withdrawn=True)
+
+
+def forked(call: Call) -> Call:
+    """A fork's copy of a settled effect. It holds no key, refers to no other run, and holds back no new effect."""
+    unbound = {"once_per": None, "taken_from": None, "started": (), "doomed": None, "rejoined": 0}
+    changed = _flagged(call, adrift=False, bars_namesakes=False, pretended=call.ledger.pretended or "record", **unbound)
+    changed.once_key, changed.excused = None, True
+    return changed

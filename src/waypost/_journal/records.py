@@ -37,6 +37,36 @@ def check_topic(topic: object) -> str:
     return topic
 
 
+class Fork(NamedTuple):
+    """What makes a run a fork. Its origin's calls from the cut on are in its own journal, but set aside."""
+
+    origin: str
+    alias: str
+    """The id that its code sees, which is its origin's. Recorded arguments and keys may derive from that."""
+    before: int
+    """A step of the origin from this call on runs again."""
+    copied: int
+    """The highest call number that it has from its origin."""
+    skipped: int = 0
+    """How many of those calls lie after the cut, and so do not count against a budget."""
+    live: Sequence[str] = ()
+    """The steps that run again wherever they are."""
+    replaced: Sequence[int] = ()
+    """The calls whose results a person has replaced."""
+
+
+FORK_BRANCH = 2
+
+
+def is_named(name: str, given: str) -> bool:
+    """Whether a person who says `given` means the call with this recorded name.
+
+    A graph's node needs no prefix. `model` means the model requests of any agent, and `AGENT.model` those of one.
+    """
+    found = re.fullmatch(r"(.*)(?:\.model|__model\.request.*)|(openai_agents)\.stream", name)
+    return name in (given, f"node:{given}") or bool(found and given in ("model", f"{found[1] or found[2]}.model"))
+
+
 @dataclass(slots=True)
 class Run:
     id: str
@@ -77,6 +107,7 @@ class Run:
     """No rewind can go back to this call or before it."""
     format: int = 2
     """The stored format in which it was created."""
+    fork: Fork | None = None
     parent: str | None = None
     """Set only when a report shows a child as a run."""
 
@@ -178,6 +209,9 @@ class Entry(NamedTuple):
     """The last call number at the time when it was claimed after a rewind."""
     doomed: int | None = None
     """The history branch of the rewind that asked for it to be undone."""
+
+    pretended: str | None = None
+    """In a fork, where its outcome came from instead of a send: `record`, `fake` or `nowhere`."""
 
     @property
     def abandoned(self) -> bool:

@@ -35,6 +35,7 @@ class Reason(StrEnum):
     OVER_BUDGET = "over_budget"
     DAMAGED = "damaged"
     RENAMED = "renamed"
+    WOULD_SEND = "would_send"
 
 
 class Interrupt(StrEnum):

@@ -120,7 +120,7 @@ __all__ = [
 ]
 
 EXECUTION_MEMBERS = frozenset(
-    {"run_id", "home", "store", "results", "class_of"}  # its identity, and the outcomes of its steps
+    {"run_id", "fork", "alias", "home", "store", "results", "class_of"}  # its identity, and the outcomes of its steps
     | {"read", "write", "write_later", "offload", "in_flight"}  # work on its store
     | {"check", "check_process", "stop_if_asked", "sealed", "is_ending"}  # whether it may go on
     | {"block", "halt", "stop"}  # ways to end it

@@ -223,6 +223,7 @@ class Lease:
         """Set when the worker is stopping, so that the run goes back to the queue at its next call."""
         self.line = run.line
         self.format = run.format
+        self.fork = run.fork
         self.salt = salt
         self.bundle = b""
         self.created_at = run.created_at

@@ -441,6 +441,7 @@ _FORMAT_2 = (
     "ALTER TABLE waypost_runs ADD COLUMN restored_call INTEGER",
     "ALTER TABLE waypost_runs ADD COLUMN restored_position INTEGER",
     "ALTER TABLE waypost_runs ADD COLUMN awaits TEXT",
+    "ALTER TABLE waypost_runs ADD COLUMN fork TEXT",
     "CREATE INDEX waypost_runs_awaiting ON waypost_runs (awaits) WHERE awaits IS NOT NULL",
     # Which run each of these waits for is in its detail, which may be encrypted. The empty id stands for any.
     "UPDATE waypost_runs SET awaits = '' WHERE status = 'blocked' AND reason = 'in_doubt'",

@@ -319,9 +319,10 @@ def idempotency_key() -> str:
 
 
 def run_id() -> str:
-    """The id of the current run, which may be a child."""
+    """The id of the current run, which may be a child. A fork gets its origin's, so that its calls stay equal."""
     here, lease = _in_run("waypost.run_id()")
-    return child_id(lease.run_id, here.child) if here.child else lease.run_id
+    root = lease.fork.alias if lease.fork else lease.run_id
+    return child_id(root, here.child) if here.child else root
 
 
 def bundle() -> Mapping[str, Any]:

@@ -99,6 +99,9 @@ class Execution:
         self.home = workflow.home
         self.lease = lease
         self.run_id = lease.run_id
+        self.fork = lease.fork
+        self.alias = lease.fork.alias if lease.fork else lease.run_id
+        """The id that the run's code sees, and that its conversations' keys derive from. A fork has its origin's."""
         self.engine = lease.engine
         self.store = lease.engine.store
         self.environment = lease.engine.environment

@@ -55,7 +55,7 @@ READABLE = {
     "waypost_keys": "header state",
     "waypost_runs": "id app workflow input_digest status created_at updated_at location source_digest version "
     "interrupt nudged reason wake_at owner epoch lease_until crashes tokens cost queue priority line ticket behind "
-    "pruned_to format confirmed restored_call restored_position awaits generation",
+    "pruned_to format confirmed restored_call restored_position awaits fork generation",
     "waypost_premises": "run call slot source name reader replaced stage checked_by told",
     "waypost_counts": "run series count taker",
     "waypost_once": "app name first_app first_name format",

@@ -28,6 +28,7 @@ _REPORTED = Columns(
 )
 """Leaves out the large results of steps, which reports do not show."""
 _REPORTED_AND_SET_ASIDE = _REPORTED + Columns("waypost_calls", "set_aside")
+_WHOLE_AND_SET_ASIDE = _WHOLE + Columns("waypost_calls", "set_aside")
 ROW = _RUN_AND_WHOLE + Columns("waypost_calls", "taken_from blob_digest")
 """The columns that `row_of` gives."""
 _UPDATED = Columns("waypost_calls", "position excused once_key entry args outcome taken_from checksum run number")
@@ -145,6 +146,12 @@ def where(
     """Like `load_with_set_aside`, for the calls that meet a SQL condition. `rest` can add ORDER BY or LIMIT."""
     sql = f"FROM waypost_calls WHERE run = ? AND {condition} {rest}"
     return [(_call(row[:-1]), row[-1]) for row in tx.select(_REPORTED_AND_SET_ASIDE, sql, (run_id, *values)).fetchall()]
+
+
+def set_aside_up_to(tx: Transaction, run_id: str, last: int) -> list[tuple[Call, int]]:
+    """The whole records of the calls up to `last` that are set aside, each with the branch that did so."""
+    sql = "FROM waypost_calls WHERE run = ? AND number <= ? AND set_aside IS NOT NULL ORDER BY number"
+    return [(_call(row[:-1]), row[-1]) for row in tx.select(_WHOLE_AND_SET_ASIDE, sql, (run_id, last)).fetchall()]
 
 
 def load_journal(tx: Transaction, run_id: str) -> list[tuple[Call, int | None]]:

@@ -21,6 +21,7 @@ _ROW = Columns("waypost_entries", "conversation position kind head run after sou
 _DETACHED = Columns("waypost_entries", "value conversation position")
 _ENTRY = Columns("waypost_entries", "position kind head source value", alias="entry")
 _ENTRY_AND_SOURCE = _ENTRY + Columns("waypost_calls", "outcome", alias="call")
+_FORMAT = "SELECT format FROM waypost_conversations WHERE id = ?"
 _JOINED = (
     "FROM waypost_entries AS entry LEFT JOIN waypost_calls AS call ON call.run = entry.run AND call.number = source "
     "WHERE conversation = ?"
@@ -45,6 +46,11 @@ class Header(NamedTuple):
 
 def key_of(*names: object) -> str:
     return blake2b(json.dumps(names).encode(), digest_size=10).hexdigest()
+
+
+def key_in_fork(key: str, fork_id: str) -> str:
+    """The key of a fork's own copy of a conversation."""
+    return f"{key.partition('@')[0]}@{key_of(fork_id)}"
 
 
 def head_after(head: str, text: bytes) -> str:
@@ -130,6 +136,21 @@ def add(tx: Transaction, key: str, entry: Entry, run_id: str, after: int, source
     It is negated if that call opened the entry's scope.
     """
     tx.insert(_ROW, (key, entry.position, entry.kind, entry.head, run_id, after, source, value))
+
+
+def copy(tx: Transaction, key: str, to: str, app: str, run_id: str) -> None:
+    """Gives a run its own unnamed copy of a conversation, unless it has one or there is nothing to copy."""
+    if header(tx, to) is None and (found := tx.execute(_FORMAT, (key,)).fetchone()):
+        copied = entries(tx, key)
+        take(tx, to, app, None, Header(found[0], run_id, len(copied)), None)
+        for entry, (author, _) in zip(copied, authors(tx, key), strict=False):
+            add(tx, to, entry, author, 0, None, packed(entry.text, None))
+
+
+def authors(tx: Transaction, key: str) -> list[tuple[str, int]]:
+    """For each entry, the run that added it and the call that it follows."""
+    sql = "SELECT run, after FROM waypost_entries WHERE conversation = ? ORDER BY position"
+    return tx.execute(sql, (key,)).fetchall()
 
 
 def cut(tx: Transaction, key: str, first: int) -> None:

@@ -7,14 +7,15 @@ from hashlib import blake2b
 from typing import Any
 
 from waypost._errors import StoreError
-from waypost._journal.records import Run
+from waypost._journal.records import Fork, Run
 from waypost._journal.states import Interrupt, Reason, Status
 from waypost._store.interface import REPEATABLE, Columns, Transaction, escape, unescape
 from waypost._store.tables import counts
 
 _FIELDS = (
     "id app workflow input_digest status created_at updated_at location source_digest version interrupt reason detail "
-    "wake_at owner epoch lease_until crashes tokens cost queue priority line ticket behind pruned_to format"
+    "wake_at owner epoch lease_until crashes tokens cost queue priority line ticket behind pruned_to format "
+    "fork"
 )
 WITHOUT_OUTCOME = Columns("waypost_runs", f"{_FIELDS} NULL")
 """What `from_row` takes, for callers that do not need a run's outcome, which may be large."""
@@ -40,6 +41,7 @@ def from_row(row: Any) -> Run:
             Interrupt(run.interrupt) if run.interrupt else None,
             json.loads(str(run.detail or "{}")),
         )
+        run.fork = Fork(**json.loads(str(run.fork))) if run.fork else None
     except (TypeError, ValueError):
         raise StoreError(f"The record of run {run.id} is damaged; restore the store from a backup.") from None
     return run
@@ -67,13 +69,13 @@ def create(tx: Transaction, run: Run, args: bytes, bundle: bytes) -> None:
     """If the run has a `serial_by` key, call `queues.take_ticket` first."""
     tx.execute(
         "INSERT INTO waypost_runs (id, app, workflow, input_digest, status, created_at, updated_at, location, "
-        "source_digest, version, owner, epoch, lease_until, queue, priority, line, ticket, behind, format, crashes, "
-        f"nudged, generation) VALUES ({'?, ' * 19}0, 0, {counts.NEXT_GENERATION})",
+        "source_digest, version, owner, epoch, lease_until, queue, priority, line, ticket, behind, format, fork, "
+        f"crashes, nudged, generation) VALUES ({'?, ' * 20}0, 0, {counts.NEXT_GENERATION})",
         (
             *(run.id, escape(run.app), escape(run.workflow), run.input_digest, str(run.status)),
             *(run.created_at, run.updated_at, escape(run.location), run.source_digest, escape(run.version)),
             *(run.owner, run.epoch, run.lease_until, run.queue, run.priority, run.line, run.ticket, run.behind),
-            run.format,
+            *(run.format, run.fork and json.dumps(run.fork._asdict())),
         ),
     )
     tx.insert(_NEW_INPUT, (run.id, _keep_bundle(tx, bundle), args))

@@ -5,7 +5,7 @@ from typing import Any, NoReturn, cast
 from agents import SessionSettings, TResponseInputItem
 from agents.memory import SessionABC
 
-from waypost._context import conversation
+from waypost._context import conversation, logs
 from waypost._context.conversation import Conversation
 from waypost._errors import Conflict, UsageError
 from waypost._policy.durations import Duration, seconds
@@ -36,7 +36,7 @@ class WaypostSession(SessionABC):
 
     async def _take(self) -> Conversation:
         execution = in_workflow("WaypostSession").execution
-        key = conversations.key_of(execution.home.name, self.session_id)
+        key = logs.stored_key(execution, conversations.key_of(execution.home.name, self.session_id))
         telling = framework_scopes.JointCommitDriver(ASYNC, before=lambda tx: _notices.add(tx, key, execution.run_id))
         try:
             fields = await conversation._open(cast(Driver, telling), self.session_id, _notices.FORMAT, None, self._ttl)
