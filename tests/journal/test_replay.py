@@ -1,5 +1,7 @@
 """The rules of a replay, with no engine and no store."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,7 +75,9 @@ def test_which_record_a_request_gets(recorded, requests, expected):
         (record(1, UNDO, excused=True), ask(EFFECT, "b"), True),
         (record(1, EFFECT, excused=True, bars_namesakes=True), ask(EFFECT, digest="x", scope="9/"), True),
         (record(1, EFFECT, excused=True, bars_namesakes=True), ask(EFFECT, "b"), False),
-        (record(1), ask(digest="x"), True),
+        (record(1), ask(digest="x"), False),
+        (record(1), replace(ask(digest="x"), writes=True), True),
+        (record(1, Kind.TIMER), ask(Kind.TIMER, digest="x"), True),
         (record(1), ask(digest="x", scope="9/"), False),
         (record(1), ask(name="b"), False),
         (record(1, excused=True), ask(digest="x"), False),
@@ -90,7 +94,7 @@ def test_what_holds_a_new_call_back_until_it_is_claimed(call, new, holds_back):
 
 def test_a_claim_that_nobody_waits_for_is_no_news():
     replay = Replay([record(1), record(2, name="b"), record(3, name="b")])
-    assert replay.obstacles(ask(name="b", digest="x"))
+    assert replay.obstacles(replace(ask(name="b", digest="x"), writes=True))
     assert [replay.claim_number(number) and replay.cleared() for number in (1, 2, 3)] == [False, False, True]
     assert not replay.cleared()
 

@@ -319,12 +319,10 @@ def test_a_replay_does_not_let_an_outdated_copy_replace_what_a_child_said(projec
         assert starts(client.conversation("ann")) == ["inner", "reply 1"]
 
 
-def test_code_that_diverges_and_is_restored_costs_a_loop_none_of_its_messages(project):
+def test_a_new_prompt_costs_a_loop_none_of_its_messages(project):
     write(project, talk_in_a_loop, SYSTEM="Be kind.")
     project.run(exits=KILLED)
     project.edit(SYSTEM="Be terse.")
-    project.blocks("diverged")
-    project.edit(SYSTEM="Be kind.")
     assert starts(project.call())[1::2] == [f"ask {n}" for n in range(12)]
 
 

@@ -150,7 +150,7 @@ def test_nothing_new_happens_and_the_run_cannot_end_while_an_effect_is_unclaimed
     assert notes("mail") == []
 
 
-def test_a_step_with_other_arguments_blocks(project):
+def test_a_step_with_other_arguments_runs_again(project):
     @program
     def reading_the_time(app, interrupt, read):
         @app.workflow
@@ -162,8 +162,8 @@ def test_a_step_with_other_arguments_blocks(project):
         project,
         reading_the_time,
     )
-    assert "other arguments than call 1" in project.blocks("diverged")
-    assert len(notes("reads")) == 1
+    project.call()
+    assert len(notes("reads")) == 2
 
 
 def test_two_chains_that_finish_in_the_opposite_order_each_get_their_own_results(project):

@@ -18,7 +18,7 @@ async def _brief(driver: Driver, budget: int) -> str:
         except UsageError as refusal:
             return {"refusal": str(refusal)}
 
-    found: dict[str, str] = await recorded(driver, caller, "brief", {"budget": budget}, work)
+    found: dict[str, str] = await recorded(driver, caller, "brief", {"budget": budget}, work, writes=False)
     if "refusal" in found:
         raise UsageError(found["refusal"])
     return found["brief"]

@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from waypost._context import formats, logs, summaries, windows
+from waypost._context import formats, logs, openings, summaries, windows
 from waypost._context.formats import Message
+from waypost._context.openings import MOST_SYSTEM_MESSAGES, Opening, Place
 from waypost._context.windows import Exchange, Item
 from waypost._errors import Conflict, UsageError
 from waypost._journal import tokens
@@ -25,9 +26,12 @@ from waypost._runtime.extension import (
     Execution,
     Outcome,
     StepDefinition,
+    Transcript,
+    blame_result,
     count_here,
     current_place,
     in_workflow,
+    keeps_decisions,
     lane,
     recorded,
 )
@@ -37,11 +41,10 @@ from waypost._store.tables.conversations import MESSAGE, SUMMARY, Entry, Header
 from waypost._values import blobs
 
 _MOST_OVERFLOWS = 4
-_MOST_SYSTEM_MESSAGES = 16
 _LEAST_SUMMARY_TOKENS = 8
 _FAIR_SUMMARY_TOKENS = 100
 
-_last_made: ContextVar[str | None] = ContextVar("waypost.conversation_key", default=None)
+_last_made: ContextVar[Place | None] = ContextVar("waypost.conversation_place", default=None)
 
 
 @dataclass
@@ -81,7 +84,7 @@ class _Cursor:
         return {name: value for name, value in asdict(self).items() if (name, value) != ("surplus", None)}
 
 
-class Conversation:
+class Conversation(Transcript):
     """Messages in a provider's own `format`: `openai-chat`, `openai-responses` or `anthropic`.
 
     A conversation that is created in a workflow belongs to that run. One from `open` continues across runs. `budget` is
@@ -94,18 +97,33 @@ class Conversation:
     _reported: tuple[str, int] | None = None
     """The scope of the latest `ask`, and the surplus that its usage showed, until a message is added."""
 
+    _unopened: tuple[Caller, Place, list[tuple[Caller, bytes]]] | None = None
+    """Until its opening is known and has shown which log is its own: its maker, its place and its system messages."""
+
     def __init__(self, format: str, *, budget: int | None = None) -> None:
         caller = in_workflow("waypost.Conversation")
-        execution, dialect = caller.execution, formats.named(format)
-        key, header = _new_key(caller), Header(dialect.name, execution.run_id)
-        # Only format 1 stored a conversation under the bare key, and did so before any call that depends on it.
-        is_first = execution.read(lambda tx: conversations.header(tx, logs.stored_key(execution, key))) is not None
-        key = key if is_first else conversations.key_of(key, 2)
-        self._mark = _Cursor(key, dialect.name, _budget(budget), surplus=None if is_first else 0)
+        self._mark = _Cursor("", formats.named(format).name, _budget(budget), surplus=0)
+        self._unopened = caller, _new_place(caller), []
+        self._opening_lock = threading.RLock()
         self._grouped: list[Exchange] | None = None
         self._changed_in = ""
-        stored = logs.stored_key(execution, key)
-        execution.write_later(lambda tx: conversations.take(tx, stored, execution.home.name, None, header, None))
+
+    def _find_log(self, first: bytes | None = None) -> None:
+        """Chooses the log, and adds the system messages that have waited for that."""
+        with self._opening_lock:
+            if self._unopened is None:
+                return
+            (maker, place, system), mark = self._unopened, self._mark
+            execution, opening = maker.execution, Opening(tuple(text for _, text in system), first)
+            key, is_first = openings.recognise(maker, place, mark.format, opening)
+            mark.key, mark.surplus, self._changed_in = key, None if is_first else 0, ""
+            stored, header = logs.stored_key(execution, key), Header(mark.format, execution.run_id)
+            execution.write_later(lambda tx: conversations.take(tx, stored, execution.home.name, None, header, None))
+            with logs.of(execution, key).lock:
+                for caller, text in system:
+                    self._add(caller, MESSAGE, text)
+                    mark.system = mark.start = mark.length
+                self._unopened = None
 
     @classmethod
     def _restore(cls, fields: dict[str, Any]) -> Self:
@@ -118,6 +136,8 @@ class Conversation:
         return self._mark.fields()
 
     def _check_current(self) -> None:
+        if self._unopened:
+            self._find_log()
         here = current_place()
         if isinstance(here, Caller) and not logs.replays_changes(here, self._changed_in):
             raise UsageError(logs.OUTDATED)
@@ -142,7 +162,11 @@ class Conversation:
         return cls._restore(BLOCKING.run(_open(BLOCKING, id, format, budget, ttl)))
 
     def __repr__(self) -> str:
-        return f"<Conversation in {self._mark.format}, at {self._mark.length}>"
+        return f"<Conversation in {self._mark.format}, at {self._length}>"
+
+    @property
+    def _length(self) -> int:
+        return len(unopened[2]) if (unopened := self._unopened) else self._mark.length
 
     @property
     def format(self) -> str:
@@ -150,38 +174,70 @@ class Conversation:
 
     @property
     def is_empty(self) -> bool:
-        self._check_current()
-        return not self._mark.length
+        if not self._unopened:
+            self._check_current()
+        return not self._length
 
     def append(self, *messages: Any) -> None:
         """Adds messages, each a dict or an SDK's own object. A malformed one raises UsageError and is not added."""
         caller = in_workflow("Conversation.append")
-        mark, dialect = self._mark, self._mark.dialect
         for message in messages:
-            text = formats.text_of(message)
-            plain = blobs.parse(text)
-            item = Item(mark.length, plain, dialect)
-            if item.shape.side == "system" and not (mark.length or dialect.opens_with_system):
-                raise UsageError(f"The system prompt of {dialect.name} is a parameter of the request, not a message.")
+            text, mark = formats.text_of(message), self._mark
+            shape = mark.dialect.shape(plain := blobs.parse(text))
+            if shape.side == "system" and not (mark.length or mark.dialect.opens_with_system):
+                raise UsageError(f"The system prompt of {mark.format} is a parameter of the request, not a message.")
+            if unopened := self._unopened:
+                if (
+                    shape.side == "system"
+                    and len(unopened[2]) < MOST_SYSTEM_MESSAGES
+                    and caller.scope == unopened[0].scope
+                ):
+                    self._note_change(caller)
+                    unopened[2].append((caller, text))
+                    continue
+                self._find_log(None if shape.side == "system" else text)
             with logs.of(caller.execution, mark.key).lock:
-                item.position = mark.length
-                windows.unanswered_after(self._exchanges(), item.shape)
-                self._add(caller, MESSAGE, text)
-                if item.shape.side == "system" and item.position == mark.system < _MOST_SYSTEM_MESSAGES:
+                windows.unanswered_after(self._exchanges(), shape)
+                entry = self._add(caller, MESSAGE, text)
+                if shape.side == "system" and entry.position == mark.system < MOST_SYSTEM_MESSAGES:
                     mark.system = mark.start = mark.length
                 else:
-                    windows.extend(self._exchanges(), item, dialect)
+                    item = Item(entry.position, plain if entry.text is text else blobs.parse(entry.text), mark.dialect)
+                    windows.extend(self._exchanges(), item, mark.dialect)
 
-    def _add(self, caller: Caller, kind: str, text: bytes) -> None:
+    def _stands_for(self, execution: Execution, text: bytes, stored: Entry) -> bool:
+        """Whether the decisions that were made on a stored message stand, though the replay appends `text` instead.
+
+        They do for the system prompt. For a tool's result or a later system message, they do if only code has changed
+        it, and no call's new outcome can have.
+        """
+        mark, old, new = self._mark, blobs.parse(stored.text), blobs.parse(text)
+        if stored.kind != MESSAGE or (shape := mark.dialect.shape(old)) != mark.dialect.shape(new):
+            return False
+        if shape.side == "system" and stored.position == mark.system:
+            return keeps_decisions(execution, None)
+        emptied = functools.partial(mark.dialect.shortened, shorten=lambda _: "")
+        if not (shape.side == "system" or (shape.results and emptied(old) == emptied(new))):
+            return False
+        after = execution.read(
+            lambda tx: conversations.after_of(tx, logs.stored_key(execution, mark.key), stored.position)
+        )
+        return keeps_decisions(execution, after)
+
+    def _add(self, caller: Caller, kind: str, text: bytes) -> Entry:
         self._note_change(caller)
-        mark = self._mark
-        entry = Entry(mark.length, kind, conversations.head_after(mark.head, text), text)
-        logs.of(caller.execution, mark.key).append(caller, entry)
+        mark, execution = self._mark, caller.execution
+        entry = logs.of(execution, mark.key).append(
+            caller,
+            Entry(mark.length, kind, conversations.head_after(mark.head, text), text),
+            lambda stored: kind == MESSAGE and self._stands_for(execution, text, stored),
+        )
         mark.length, mark.head = mark.length + 1, entry.head
         # Asking changes nothing by itself, so a child that only asks leaves its parent's copy current.
         if self._reported and self._reported[0] == caller.scope:
             mark.surplus = self._reported[1]
         self._reported = None
+        return entry
 
     def _read(self, first: int, stop: int, *, keep: bool = True) -> list[Entry]:
         self._check_current()
@@ -190,7 +246,13 @@ class Conversation:
         with log.lock:
             return log.read(execution, first, stop, keep=keep)
 
+    def _reworded(self) -> dict[int, bytes]:
+        self._check_current()
+        return logs.of(_execution(), self._mark.key).reworded
+
     def _exchanges(self) -> list[Exchange]:
+        if self._unopened:
+            self._find_log()
         if self._grouped is None:
             dialect, found = self._mark.dialect, self._read(self._mark.start, self._mark.length)
             messages = [(entry.position, blobs.parse(entry.text)) for entry in found if entry.kind == MESSAGE]
@@ -214,8 +276,24 @@ class Conversation:
         To fit the budget, large old tool results are first replaced by references. Then the oldest messages are
         dropped.
         """
-        mark = self._mark
-        within = functools.partial(windows.window, self._head(), self._exchanges(), mark.dialect)
+        return self._window(self._reworded(), budget)
+
+    def _window(self, reworded: dict[int, bytes], budget: int | None = None) -> list[Any]:
+        """Whatever decides a replay's course must leave `reworded` empty, so as to see what was stored."""
+        mark, exchanges, head = self._mark, self._exchanges(), self._head()
+        if reworded:
+            head = [
+                blobs.parse(reworded[at]) if at < mark.system and at in reworded else m for at, m in enumerate(head)
+            ]
+            items = (item for exchange in exchanges for item in (*exchange.turn, *exchange.results))
+            exchanges = windows.grouped(
+                (
+                    Item(at, blobs.parse(reworded[at]), mark.dialect) if (at := i.position) in reworded else i
+                    for i in items
+                ),
+                mark.dialect,
+            )
+        within = functools.partial(windows.window, head, exchanges, mark.dialect)
         try:
             chosen = within(_budget(budget) or mark.limit)
         except UsageError:
@@ -227,16 +305,16 @@ class Conversation:
 
     def messages(self) -> list[Any]:
         """Every message as it was appended, whatever has been summarised since."""
-        return [
-            blobs.parse(entry.text) for entry in self._read(0, self._mark.length, keep=False) if entry.kind == MESSAGE
-        ]
+        reworded, found = self._reworded(), self._read(0, self._mark.length, keep=False)
+        return [blobs.parse(reworded.get(entry.position, entry.text)) for entry in found if entry.kind == MESSAGE]
 
     def fetch(self, message: int) -> Any:
         """The original of the message that a reference in the window names."""
+        reworded = self._reworded()
         known = type(message) is int and 0 <= message < self._mark.length
         if not known or (entry := self._read(message, message + 1, keep=False)[0]).kind != MESSAGE:
             raise UsageError(f"The conversation has no message {message!r:.40}.")
-        return blobs.parse(entry.text)
+        return blobs.parse(reworded.get(message, entry.text))
 
     async def fit(self, summarise: Callable[[str], Any]) -> None:
         """If the window would drop messages, replaces the older half with a summary from the step `summarise(text)`."""
@@ -267,13 +345,13 @@ class Conversation:
         step, summarise = _step(step, "The first argument", driver), _step(summarise, "summarise", driver)
         for overflows in range(_MOST_OVERFLOWS + 1):
             await self._fit(driver, summarise)
-            sent = mark.dialect.tokens_in(self.window())  # raises if the budget is too small, before a model is paid
+            sent = mark.dialect.tokens_in(self._window({}))  # raises if the budget is too small, before a model is paid
             outcome = await driver.invoke(functools.partial(step, self, *args, **kwargs))
             if overflows == _MOST_OVERFLOWS or caller.execution.class_of(outcome.error) != ErrorClass.CONTEXT_OVERFLOW:
                 break
             self._note_change(caller)
             # The provider's window is smaller than the budget, or it counted more tokens than we did.
-            size = mark.dialect.tokens_in(self.window())
+            size = mark.dialect.tokens_in(self._window({}))
             mark.budget = max(1, min(size, max(size // 2, size + (mark.surplus or 0))) * 2 // 3)
             mark.forget_usage()
         if mark.surplus is not None and (reported := usage_of(outcome.value).read):
@@ -281,8 +359,8 @@ class Conversation:
         return outcome
 
     async def _fit(self, driver: Driver, summarise: Callable[[str], Any]) -> None:
-        caller, mark, dialect = in_workflow("Conversation.fit"), self._mark, self._mark.dialect
-        exchanges, budget, limit = self._exchanges(), mark.budget, mark.limit
+        caller, mark, exchanges = in_workflow("Conversation.fit"), self._mark, self._exchanges()
+        dialect, budget, limit = mark.dialect, mark.budget, mark.limit
         if budget is None or limit is None or len(exchanges) < 2:
             return
         if len(windows.tail(exchanges, dialect, limit - dialect.tokens_in(self._head()))) == len(exchanges):
@@ -293,6 +371,7 @@ class Conversation:
             "conversation.pinned",
             {"at": mark.head},
             functools.partial(summaries.pinned_by, caller.execution, logs.stored_key(caller.execution, mark.key)),
+            writes=False,
         )
         fixed = dialect.tokens_in([*self._system(), summaries.message("", pinned)])
         if budget <= fixed:
@@ -327,22 +406,18 @@ class Conversation:
             mark.forget_usage()
 
 
-def _new_key(caller: Caller) -> str:
-    """The key of a new conversation: its place in the run, and how many were created there before it.
-
-    Threads run in no repeatable order, so two of them may not create one at the same place.
-    """
-    execution, running = caller.execution, lane()
-    count = count_here(caller, "conversation")
-    key_at = functools.partial(conversations.key_of, execution.alias, caller.scope, caller.after)
+def _new_place(caller: Caller) -> Place:
+    """Threads run in no repeatable order, so two of them may not create a conversation after the same call."""
+    running = lane()
+    place = Place(caller.execution.alias, caller.scope, caller.after, count_here(caller, "conversation"))
     in_side_thread = isinstance(running, threading.Thread) and running is not caller.trunk
-    if in_side_thread and count and _last_made.get() != key_at(count - 1):
+    if in_side_thread and place.ordinal and _last_made.get() != place._replace(ordinal=place.ordinal - 1):
         raise UsageError(
             "Two threads made a conversation at the same point of the run, and a replay could not tell them apart. "
             "Make them before the threads start, or each in a child workflow."
         )
-    _last_made.set(key := key_at(count))
-    return key
+    _last_made.set(place)
+    return place
 
 
 def _execution() -> Execution:
@@ -370,7 +445,7 @@ def _stored_cursor(tx: Transaction, key: str, dialect: formats.Format) -> _Curso
     mark = _Cursor(key, dialect.name, None, surplus=0)
     if last := conversations.last(tx, key):
         mark.length, mark.head = last.position + 1, last.head
-    for entry in conversations.entries(tx, key, 0, _MOST_SYSTEM_MESSAGES):
+    for entry in conversations.entries(tx, key, 0, MOST_SYSTEM_MESSAGES):
         if entry.kind != MESSAGE or dialect.shape(blobs.parse(entry.text)).side != "system":
             break
         mark.system = mark.start = mark.system + 1
@@ -421,6 +496,10 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
     header = caller.execution.read(lambda tx: conversations.header(tx, key))
     if header is None or header.run != run_id:
         since = f"run {header.run} has gone on with it" if header else "it has been erased"
-        raise Conflict(f"Run {run_id} cannot go back to the conversation {name!r}: {since}.")
+        conflict = Conflict(f"Run {run_id} cannot go back to the conversation {name!r}: {since}.")
+        # If this escapes, the run must fail without reaching its effects, and not block the runs in its line. Blaming
+        # the run's start does that, and has no call made again.
+        blame_result(caller.execution, 0, conflict)
+        raise conflict
     logs.of(caller.execution, key).opened = caller.scope, in_workflow("Conversation.open").after
     return fields | {"budget": budget}

@@ -3,12 +3,13 @@
 import functools
 import re
 import threading
+from collections.abc import Callable
 from typing import NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from waypost._errors import Conflict, Undecodable, UsageError
 from waypost._journal.states import Reason, State
-from waypost._runtime.extension import BLOCKING, Caller, Execution
+from waypost._runtime.extension import BLOCKING, Caller, Execution, newest_seen
 from waypost._store.interface import Work
 from waypost._store.tables import calls, conversations
 from waypost._store.tables.conversations import Entry
@@ -66,6 +67,8 @@ class Log:
         self.lock = threading.RLock()
         self.opened = "", 0
         """The scope and the call number of the latest `Conversation.open`."""
+        self.reworded: dict[int, bytes] = {}
+        """By position, today's text of the messages whose stored text is kept for the decisions made on it."""
         self._key = key
         self._held: dict[int, Entry] = {}
         """The entries that are in use, which may not be committed yet."""
@@ -89,17 +92,25 @@ class Log:
         for position in range(first, stop):
             self._held.pop(position, None)
 
-    def append(self, caller: Caller, entry: Entry) -> None:
+    def append(self, caller: Caller, entry: Entry, stands_for: Callable[[Entry], bool] = lambda _: False) -> Entry:
+        """Returns the entry that the log now has. That is the stored one, if it differs and `stands_for` accepts it."""
         execution, key = caller.execution, self._key
         if entry.position < self._length:
             raise UsageError(OUTDATED)
         if self._recorded is None:
             self._check_owner(execution, entry.position)
             self._recorded = execution.read(lambda tx: conversations.heads(tx, key, entry.position))
-        if (recorded := self._recorded.pop(entry.position, None)) != entry.head:
+        recorded = self._recorded.pop(entry.position, None)
+        if recorded and recorded != entry.head:
+            (stored,) = self.read(execution, entry.position, entry.position + 1, keep=False)
+            if stands_for(stored):
+                self.reworded[entry.position], entry = entry.text, stored
+        if recorded != entry.head:
+            after = self._after(caller)
             if recorded:
                 self._check_replaceable(caller, entry.position)
-            after = self._after(caller)
+                # It may differ because a step ran again. If so, code that skips that step must not take it for its own.
+                after = max(after, newest_seen(execution), key=abs)
             source, text = _source(execution, entry.text)
             value = conversations.packed(entry.text, text)
             if not self._has_added:  # stored entries from here on belong to another branch of the history
@@ -107,6 +118,7 @@ class Log:
             execution.write_later(lambda tx: conversations.add(tx, key, entry, execution.run_id, after, source, value))
             self._recorded, self._has_added = {}, True
         self._held[entry.position], self._length = entry, entry.position + 1
+        return entry
 
     def _after(self, caller: Caller) -> int:
         """The number of the call that a new entry follows, by which a rewind finds the entries to remove.

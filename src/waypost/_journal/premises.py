@@ -80,6 +80,7 @@ class Premise:
     - `own`: its value with the changes that the run's effects have made, and `own_order`: see `after_effect`.
     - Once it is stale: the value that was `found`, or why it was `unreadable`, and the `opt_out` for the report.
     - `told_at`: the earliest call that can hold the `Stale`. `told_agent`: whether it went to a tool or a node.
+    - `inserted`: new code read it on the way to calls that were recorded already, so these effects check it too.
     - `waived`: the reason for being unreadable that a person has accepted.
     """
     checked_by: int | None = None

@@ -5,10 +5,12 @@ may make them in any order. Among records with one identity, a task or thread ge
 known by its predecessor (`after`) and its `twin` number.
 
 A call with no record may start only when the replay *owes* nothing that it might duplicate. A new effect waits until
-every standing effect has been claimed. A new step, timer, child or loop waits for those with its name in its scope. For
-example, if `pay(100)` is recorded and the replay asks for `pay(120)`, the new call does not start.
+every standing effect has been claimed. A new timer, child, loop or write to the store waits for those with its name in
+its scope. For example, if `pay(100)` is recorded and the replay asks for `pay(120)`, the new call does not start. Any
+other step changes nothing, so with new arguments it simply runs.
 """
 
+import bisect
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -35,6 +37,8 @@ class Request:
     scope: str
     after: int
     twin: int | None = None
+    writes: bool = False
+    """For a step: whether it changes the store, as a memory's `put` does, and so must not run with new arguments."""
 
     def call(self, number: int, state: State, at: float) -> Call:
         return Call(number, self.kind, self.name, self.digest, self.scope, self.after, self.twin, state, at)
@@ -135,8 +139,17 @@ class Replay:
         self.is_concurrent = any(call.twin is not None for call in self.unclaimed.values())
         self._numbers = {0, *self.unclaimed}
         self._line = list(reversed(self.unclaimed.values()))
+        self._last = next((call.number for call in self._line if call.kind is not Kind.VALUE and not call.excused), 0)
+        self.newest = 0
+        """The highest number among the calls that were handed over out of line, or are new."""
+        self.relied_before = 0
+        """A decision has been kept that may rest on any read below this number, even on one that stays unclaimed."""
+        self.kept: dict[tuple[str, str, str], Call] = {}
+        """By their scope, name and digest, the decisions that a request with other arguments has claimed."""
         self._strict = True
         self._cleared = False
+        self._places = [(call.scope, call.after) for call in calls]
+        self._points: defaultdict[str, set[int]] | None = None
         self._twins_made: dict[str, Counter[tuple[_Identity, int]]] = {}
         self._counted_inside: dict[str, set[str]] = {}
         """For each scope, the scopes in it that have counts."""
@@ -159,6 +172,38 @@ class Replay:
         while line and line[-1].number not in self.unclaimed:
             line.pop()
         return line[-1] if line else None
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether the run's last recorded call is still ahead, so that a new call is inserted into its past."""
+        return self._last in self.unclaimed
+
+    def has_departed_at(self, number: int) -> bool:
+        """Whether the workflow lacks this call's outcome, or has one that it lacked when it went on from there."""
+        if number in self.unclaimed:
+            return True
+        line = self._line
+        for place in range(bisect.bisect_left(line, -number, key=lambda call: -call.number) - 1, -1, -1):
+            if line[place].number in self.unclaimed:
+                return self.newest > line[place].number
+        return True
+
+    def has_informed(self, number: int) -> bool:
+        """Whether the read with this number can have influenced what the workflow does now."""
+        call = self.unclaimed.get(number)
+        return call is None or (number < self.relied_before and not call.excused)
+
+    def under(self, keys_of: Callable[[Call], Iterable[Hashable]], key: Hashable) -> list[Call]:
+        """The unclaimed calls for which `keys_of` gives this key."""
+        return self._by(keys_of).all(key)
+
+    def points_in(self, scope: str) -> set[int]:
+        """The predecessors of the calls that were recorded in this scope."""
+        if self._points is None:
+            self._points = defaultdict(set)
+            for its_scope, after in self._places:
+                self._points[its_scope].add(after)
+        return self._points.get(scope, set())
 
     def count_twin(self, request: Request) -> None:
         """Sets the `twin` of a call made off the trunk.
@@ -260,7 +305,8 @@ class Replay:
         identity = _identity(request)
         index = self._index
         effects = (index.owed_effects or index.barring.get(identity[1:3])) if request.kind in _ACTS else None
-        if bucket := effects or index.owed_by_name.get(identity[:3]) or index.equal.get(identity):
+        namesakes = index.owed_by_name.get(identity[:3]) if request.writes or request.kind is not Kind.STEP else None
+        if bucket := effects or namesakes or index.equal.get(identity):
             index.awaited.add(id(bucket))
             return bucket.values()
         return ()

@@ -98,9 +98,14 @@ class _InWorkflow(Access):
             found = await find()
             return lambda tx, _: _note_use(scope, found, self._caller.execution.run_id, tx)
 
-        return await self.change(name, arguments, prepare)
+        return await self._recorded(name, arguments, prepare, writes=False)
 
     async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Change[T]]]) -> T:
+        return await self._recorded(name, arguments, prepare, writes=True)
+
+    async def _recorded(
+        self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Change[T]]], *, writes: bool
+    ) -> T:
         execution = self._caller.execution
 
         async def numbered() -> Callable[[Transaction, int], T]:
@@ -108,7 +113,7 @@ class _InWorkflow(Access):
                 change = await prepare()
             return lambda tx, number: change(tx, Author(execution.run_id, number))
 
-        result: T = await prepared(self.driver, self._caller, name, arguments, numbered)
+        result: T = await prepared(self.driver, self._caller, name, arguments, numbered, writes=writes)
         return result
 
 

@@ -17,6 +17,7 @@ Of an `Execution`, code outside the engine uses only the members in `EXECUTION_M
 from collections.abc import Callable
 from typing import Any
 
+from waypost._journal.records import LAST_NUMBER
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind
 from waypost._runtime.declarations.base import DeclaringApp, Definition, WorkflowDefinition, check_flag
@@ -55,6 +56,7 @@ from waypost._runtime.premises import premises
 from waypost._runtime.premises.premises import Unavailable, Unreadable
 from waypost._runtime.runs.runner import Runner
 from waypost._runtime.steps.builtin import Numbered, impure_call_error, prepared, recorded, uuid
+from waypost._runtime.steps.decisions import Transcript, start_over
 from waypost._runtime.steps.steps import StepCall, perform
 from waypost._runtime.steps.tries import current_try, report_model, spend
 from waypost._runtime.steps.unchanged import watched
@@ -81,6 +83,7 @@ __all__ = [
     "Signature",
     "StartingCaller",
     "StepDefinition",
+    "Transcript",
     "Unavailable",
     "Unreadable",
     "Watch",
@@ -100,10 +103,12 @@ __all__ = [
     "inside_call",
     "invoke",
     "is_async",
+    "keeps_decisions",
     "lane",
     "loaded_apps",
     "lost_results",
     "move_to",
+    "newest_seen",
     "perform",
     "premises",
     "prepared",
@@ -111,10 +116,12 @@ __all__ = [
     "raise_pending_cancellation",
     "record_value",
     "recorded",
+    "recorded_points",
     "report_model",
     "shares_store",
     "sleep",
     "spend",
+    "start_over",
     "uuid",
     "watched",
 ]
@@ -168,6 +175,30 @@ def has_unclaimed_effects(execution: Execution, scope: str = "") -> bool:
     """Whether the run has standing effects in `scope` that this replay has not reached yet."""
     with execution.lock:
         return any(call.scope.startswith(scope) for call in execution.replay.owed_effects())
+
+
+def recorded_points(caller: Caller) -> set[int]:
+    """The numbers of the calls in the caller's scope after which an earlier execution made another."""
+    with caller.execution.lock:
+        replay = caller.execution.replay
+        return replay.points_in(caller.scope) if replay.unclaimed else set()
+
+
+def newest_seen(execution: Execution) -> int:
+    """In a replay, the number of the newest call whose outcome the workflow got ahead of its turn, if any."""
+    return execution.replay.newest
+
+
+def keeps_decisions(execution: Execution, after: int | None) -> bool:
+    """Whether recorded decisions stand although a message differs. If so, their premises stay in force too.
+
+    For a message that may hold what a call returned, `after` is the call that the recorded message followed.
+    """
+    with execution.lock:
+        replay = execution.replay
+        if keeps := bool(replay.unclaimed) and (after is None or not replay.has_departed_at(after)):
+            replay.relied_before = LAST_NUMBER
+        return keeps
 
 
 def queue_run(tx: Transaction, workflow: WorkflowDefinition, run_id: str, *arguments: Any) -> None:

@@ -195,6 +195,9 @@ def hand_over(caller: Caller, call: Call, outcome: Outcome) -> Outcome:
     execution = caller.execution
     execution.check()
     caller.passed(call.number)
+    if execution.replay.unclaimed:
+        with execution.lock:
+            execution.replay.newest = max(execution.replay.newest, call.number)
     if outcome.error is not None:
         execution.errors.append((outcome.error, call.number))
     return outcome

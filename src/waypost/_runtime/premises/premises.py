@@ -153,7 +153,8 @@ def record(tx: Transaction, caller: Caller, step: str, call: int, reads: Sequenc
     if lease.format == 1:
         _recover(tx, execution, lease)
     around = calls.get(tx, lease.run_id, caller.child) if caller.child else None
-    premises.add(tx, lease.run_id, call, ledger.digest_of(around and around.name, step, *caller.readers), reads)
+    reader = ledger.digest_of(around and around.name, step, *caller.readers)
+    premises.add(tx, lease.run_id, call, reader, reads, is_inserted=execution.replay.is_catching_up)
     for read in reads:
         known(lease).words.setdefault(read.source, set()).update(read.words)
 
@@ -189,12 +190,13 @@ def _recover(tx: Transaction, execution: Execution, lease: Lease) -> None:
 def informing(execution: Execution, lease: Lease, found: list[Premise]) -> list[Premise]:
     """The premises that have informed this execution.
 
-    A recorded read that the replay has not made cannot have done so, and the premise that it replaced counts instead.
+    A recorded read that the replay has not made cannot have done so, unless through a decision that was kept. The
+    premise that it replaced counts instead.
     """
-    unclaimed, kept = execution.replay.unclaimed if lease is execution.lease else {}, {}
+    kept = {}
     while found:
         each = found.pop()
-        if each.call not in unclaimed:
+        if lease is not execution.lease or execution.replay.has_informed(each.call):
             kept[each.call, each.slot] = each
         else:
             found += execution.read(functools.partial(premises.replaced_by, run_id=lease.run_id, premise=each))

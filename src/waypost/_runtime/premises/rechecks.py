@@ -161,7 +161,7 @@ class Recheck:
         at, is_approved = call.ledger.seen_before or LAST_NUMBER, call.ledger.approval is not None
         narrowed = {read.source for read, _ in self._named.values() if read.subject in self._narrowed}
 
-        def look(tx: Transaction) -> tuple[list[Premise], list[Premise]]:
+        def look(tx: Transaction, at: int = at) -> tuple[list[Premise], list[Premise]]:
             named, due = [], []
             for source, own in words.items():
                 others = {word for other, theirs in words.items() if other != source for word in theirs} - own
@@ -174,7 +174,11 @@ class Recheck:
             unseen = functools.partial(premises.unseen, tx, lease.run_id, regions=self._regions)
             return named + unseen(named), due + unseen(due)
 
-        named, due = (premises.informing(execution, lease, found) for found in execution.read(look))
+        both = execution.read(look)
+        if 0 < call.number < lease.last_number:
+            for found, later in zip(both, execution.read(lambda tx: look(tx, LAST_NUMBER)), strict=True):
+                found += [each for each in later if each.call >= at and "inserted" in each.notes]
+        named, due = (premises.informing(execution, lease, found) for found in both)
         read_anew = {each.read.source for each in due if each.checked_by in (None, call.number)}
         due = [
             each

@@ -64,25 +64,35 @@ def _drawn(name: str, draw: Callable[[Environment], Any]) -> Any:
     return blobs.unpack(call.outcome or b"")
 
 
-async def recorded(driver: Driver, caller: Caller, name: str, arguments: Mapping[str, Any], work: Work[Any]) -> Any:
+async def recorded(
+    driver: Driver, caller: Caller, name: str, arguments: Mapping[str, Any], work: Work[Any], *, writes: bool = True
+) -> Any:
     """Runs `work` as a recorded call, and returns its result.
 
+    If a replay gives other arguments, a call that `writes` blocks the run, and any other runs again.
     `work` may raise one of `_REFUSALS`, but only before it has written anything, because the transaction still commits.
     """
 
     async def ready() -> Numbered:
         return lambda tx, _: work(tx)
 
-    return await prepared(driver, caller, name, arguments, ready)
+    return await prepared(driver, caller, name, arguments, ready, writes=writes)
 
 
 async def prepared(
-    driver: Driver, caller: Caller, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Numbered]]
+    driver: Driver,
+    caller: Caller,
+    name: str,
+    arguments: Mapping[str, Any],
+    prepare: Callable[[], Awaitable[Numbered]],
+    *,
+    writes: bool = True,
 ) -> Any:
     """Like `recorded`, but `prepare` first builds the work outside the transaction. A replay skips both."""
     execution, codec = caller.execution, caller.execution.home.codec
     fingerprint = codec.fingerprint(arguments, execution.lease.salt)
     request = caller.request(Kind.STEP, name, fingerprint.digest)
+    request.writes = writes
 
     def record(work: Numbered, tx: Transaction) -> Call:
         number = execution.lease.next_number()

@@ -10,6 +10,7 @@ from typing import Any
 
 from waypost._errors import Undecodable, Unstorable
 from waypost._journal.records import Call, failures_of
+from waypost._journal.replay import Request
 from waypost._journal.states import Kind, Reason, State
 from waypost._runtime import drivers
 from waypost._runtime.declarations.signatures import Arguments
@@ -20,6 +21,7 @@ from waypost._runtime.execution.context import Caller, Inside
 from waypost._runtime.execution.lifecycle import make_call
 from waypost._runtime.execution.lobby import Wait
 from waypost._runtime.premises.step_premises import RecheckedCall
+from waypost._runtime.steps import decisions
 from waypost._runtime.steps.tries import Tries
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls, large_values
@@ -136,6 +138,19 @@ class StepCall:
         self._request = caller.request(_STEP, self._name, self._fingerprint.digest)
 
     def make(self) -> Awaitable[Outcome]:
+        replay = self._execution.replay
+        return self._make_in_replay() if replay.unclaimed or replay.kept else self._make()
+
+    async def _make_in_replay(self) -> Outcome:
+        await self._keep_decision(self._request)
+        return await self._make()
+
+    async def _keep_decision(self, request: Request) -> None:
+        continues = self._step.continues(self._arguments)
+        given = self._driver, self._execution, request, self._fingerprint, self._arguments
+        await decisions.keep(*given, continues=continues)
+
+    def _make(self) -> Awaitable[Outcome]:
         return make_call(
             self._driver,
             self._caller,

@@ -133,6 +133,8 @@ class _Stream(StepCall):
         """Claims the stream's record, if any, and decides whether to replay its chunks or to start again."""
         driver, execution, codec = self._driver, self._execution, self._step.home.codec
         request = self._caller.request(Kind.STEP, self._name, self._fingerprint.digest)
+        if execution.replay.unclaimed or execution.replay.kept:
+            await self._keep_decision(request)
         call = await claims.admit(driver, self._caller, request, self._fingerprint)
         if call is None:
             self._call = request.call(0, State.CANCELLED, execution.environment.now())

@@ -64,6 +64,11 @@ def header(tx: Transaction, key: str) -> Header | None:
     return Header(*row) if row else None
 
 
+def formats_of(tx: Transaction, keys: Collection[str]) -> dict[str, str]:
+    sql = f"SELECT id, format FROM waypost_conversations WHERE id {tx.dialect.among_texts}"
+    return dict(tx.execute(sql, (json.dumps([*keys]),)).fetchall())
+
+
 def take(tx: Transaction, key: str, app: str, name: str | None, new: Header, ttl_seconds: float | None) -> None:
     tx.execute(
         "INSERT INTO waypost_conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
@@ -109,6 +114,12 @@ def _text(value: bytes, source: bytes | None) -> bytes:
 def heads(tx: Transaction, key: str, first: int) -> dict[int, str]:
     sql = "SELECT position, head FROM waypost_entries WHERE conversation = ? AND position >= ?"
     return dict(tx.execute(sql, (key, first)).fetchall())
+
+
+def after_of(tx: Transaction, key: str, position: int) -> int:
+    """The number of the call that an entry followed, or was added inside."""
+    sql = "SELECT abs(after) FROM waypost_entries WHERE conversation = ? AND position = ?"
+    return int(tx.execute(sql, (key, position)).fetchone()[0])
 
 
 def last(tx: Transaction, key: str, kind: str | None = None) -> Entry | None:

@@ -54,8 +54,13 @@ def _by_names(
     return sorted(map(_premise, rows), key=lambda each: (each.call, each.slot))
 
 
-def add(tx: Transaction, run_id: str, call: int, reader: str, reads: Sequence[Read]) -> None:
-    """Of several reads of one thing in one call, the last counts, unless a `find` only came upon it."""
+def add(
+    tx: Transaction, run_id: str, call: int, reader: str, reads: Sequence[Read], *, is_inserted: bool = False
+) -> None:
+    """Of several reads of one thing in one call, the last counts, unless a `find` only came upon it.
+
+    A read that `is_inserted` before recorded calls replaces nothing, because those calls were made without it.
+    """
     latest: dict[str, Read] = {}
     for read in reads:
         if not (read.was_met and read.subject in latest and not latest[read.subject].was_met):
@@ -64,6 +69,8 @@ def add(tx: Transaction, run_id: str, call: int, reader: str, reads: Sequence[Re
     by_other_key = {subject for read in latest.values() for subject in read.other_subjects}
     for earlier in _by_names(tx, run_id, names, "replaced = ?", [LAST_NUMBER]):
         again, is_told = latest.get(earlier.read.subject), earlier.told is not None
+        if is_inserted and not is_told:
+            continue
         if premises.replaces(again, reader, earlier) if again else is_told and earlier.read.subject in by_other_key:
             sql = "UPDATE waypost_premises SET replaced = ? WHERE run = ? AND call = ? AND slot BETWEEN ? AND ?"
             tx.execute(sql, (call, run_id, earlier.call, earlier.slot, earlier.slot + len(earlier.read.aliases)))
@@ -76,7 +83,7 @@ def add(tx: Transaction, run_id: str, call: int, reader: str, reads: Sequence[Re
             _NEW,
             (
                 *(run_id, call, slot, escape(read.source), _name_of(read), reader, LAST_NUMBER),
-                *(QUIET if read.is_quiet else UNCHECKED, blobs.pack([read, {}])),
+                *(QUIET if read.is_quiet else UNCHECKED, blobs.pack([read, {"inserted": True} if is_inserted else {}])),
             ),
         )
 

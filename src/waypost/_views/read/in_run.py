@@ -84,7 +84,7 @@ async def perform(
 
         return record
 
-    return await prepared(driver, caller, name, arguments, prepare)
+    return await prepared(driver, caller, name, arguments, prepare, writes=False)
 
 
 async def waiting(driver: Driver, request: Request, read: Callable[[], Awaitable[T]]) -> T:

@@ -1,0 +1,336 @@
+"""A model's recorded decision stands when only its prompt has changed, and never goes to another input."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+import pytest
+
+import waypost
+from waypost._policy.prompts import is_prompt
+
+from support import refunds
+from support.programs import awaited, program
+from support.world import note, notes
+
+
+@dataclass
+class Code:
+    """What a deploy can change."""
+
+    system: str = "Be kind."
+    question: str = "Refund W1."
+    options: dict = field(default_factory=lambda: {"model": "large"})
+    before: tuple = ("customer", "policy")
+    read_options: dict = field(default_factory=dict)
+    more_fields: dict = field(default_factory=dict)
+    budget: int | None = None
+    reads: int = 1
+
+
+class Desk:
+    """A hand-written loop that reads an order, mails, and awaits the approval of a payment."""
+
+    def __init__(self, store):
+        self.store, self.status = store, "late"
+
+    @contextlib.contextmanager
+    def app(self):
+        with contextlib.closing(waypost.App("desk", store=self.store, patience=0.2)) as app:
+            yield app
+
+    def run(self, code):
+        with self.app() as app:
+
+            @app.step
+            def read_order(order, **options):
+                return {"status": self.status, "terms": "long " * 30}
+
+            @app.step
+            def think(chat, **options):
+                note("windows", chat.window())
+                turn = len([message for message in chat.messages() if message["role"] == "assistant"])
+                name = ["read"] * code.reads + ["mail", "pay"]
+                if turn == len(name):
+                    return {"role": "assistant", "content": "Done."}
+                call = {"name": name[turn], "arguments": f"answer {len(notes('windows'))}"}
+                return {"role": "assistant", "tool_calls": [{"id": f"c{turn}", "type": "function", "function": call}]}
+
+            tools = {
+                "read": lambda _: read_order("W1", **code.read_options) | code.more_fields,
+                "mail": app.effect(name="mail")(lambda text: note("mails", text)),
+                "pay": app.effect(name="pay", needs_approval=True)(lambda text: note("bank", text)),
+            }
+            summarise = app.step(name="summarise")(lambda request: note("summaries", "So far, so good."))
+
+            @app.workflow
+            def main():
+                for name in code.before:
+                    waypost.now() if name == "now" else app.step(name=name)(lambda: None)()
+                chat = waypost.Conversation("openai-chat", budget=code.budget)
+                chat.append({"role": "system", "content": code.system}, {"role": "user", "content": code.question})
+                while True:
+                    chat.append(reply := chat.ask_sync(think, summarise=summarise, **code.options))
+                    if "tool_calls" not in reply:
+                        return reply["content"]
+                    [call] = reply["tool_calls"]
+                    result = tools[call["function"]["name"]](call["function"]["arguments"])
+                    chat.append({"role": "tool", "tool_call_id": call["id"], "content": json.dumps(result)})
+
+            return main.run("r")
+
+    def waits(self, code):
+        with pytest.raises(waypost.RunWaiting):
+            self.run(code)
+
+    def approve(self):
+        with waypost.Client(self.store) as client:
+            [call] = [each["call"] for each in client.explain("r").calls if each["state"] == "awaiting_approval"]
+            client.approve("r", call)
+
+
+@pytest.fixture
+def desk(request):
+    return Desk(request.getfixturevalue("postgres_url") if request.config.getoption("--postgres") else "state.db")
+
+
+EDITS = {
+    "the prompt": {"system": "Be brief. Today is Tuesday."},
+    "the model": {"options": {"model": "small"}},
+    "a tool": {"options": {"model": "large", "tools": ["read", "mail", "pay", "escalate"]}},
+    "a read added": {"before": ("customer", "policy", "history")},
+    "a read removed": {"before": ("customer",)},
+    "every read removed": {"before": ()},
+    "a read renamed": {"before": ("customer", "rules")},
+    "reads reordered": {"before": ("policy", "customer")},
+    "a read's parameter": {"read_options": {"currency": "EUR"}},
+    "a result's field": {"more_fields": {"priority": 0}},
+    "the date": {"before": ("customer", "policy", "now"), "system": "Be kind. Today is Tuesday."},
+    "all at once": {"system": "Be brief.", "options": {"model": "small"}, "before": ("rules",)},
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_ordinary_edit_repeats_nothing_and_asks_nothing_twice(desk, edit):
+    desk.waits(Code())
+    desk.waits(code := Code(**EDITS[edit]))
+    desk.approve()
+    assert desk.run(code) == "Done."
+    assert (notes("mails"), notes("bank"), len(notes("windows"))) == (["answer 2"], ["answer 3"], 4)
+    system, _, _, result, *_ = notes("windows")[-1]
+    assert system["content"] == code.system
+    assert json.loads(result["content"]).items() >= code.more_fields.items()
+
+
+def test_a_deploy_can_follow_a_deploy_and_be_taken_back(desk):
+    for edit in ({}, EDITS["all at once"], EDITS["a tool"], {}):
+        desk.waits(Code(**edit))
+    assert len(notes("windows")) == 3
+
+
+def test_a_longer_prompt_moves_no_summary(desk):
+    desk.waits(Code(budget=450, reads=8))
+    asked = len(notes("windows")), len(notes("summaries"))
+    desk.waits(Code(budget=450, reads=8, system="Be kind. " * 20))
+    assert asked[1] and (len(notes("windows")), len(notes("summaries"))) == asked
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"question": "Refund W2."}, {"options": {"model": "large", "order": "W2"}}, EDITS["a read's parameter"]],
+    ids=["the user's message", "an argument that is no prompt", "a result of a step that ran again"],
+)
+def test_another_input_is_asked_about_again_and_its_other_mail_is_not_sent(desk, edit):
+    desk.waits(Code())
+    desk.status = "delivered"
+    with pytest.raises(waypost.RunBlocked, match="diverged"):
+        desk.run(Code(**edit))
+    assert len(notes("windows")) > 3
+    assert notes("mails") == ["answer 2"]
+    desk.waits(Code())  # the old code still has its records
+
+
+def replayed(desk, old, new):
+    """What the workflow `new` returns on the records of `old`. Each is given a step that answers with its input."""
+    results = []
+    for body in (old, new, new):
+        with desk.app() as app:
+
+            @app.step
+            async def judge(chat, prompt=""):
+                return note("asked", chat.window()[0]["content"] + prompt)
+
+            @app.workflow
+            async def main(body=body, judge=judge):
+                found = await body(judge)
+                results.append(found)
+                await waypost.receive("go")
+
+            with pytest.raises(waypost.RunWaiting):
+                asyncio.run(main.run("r"))
+    assert results[-1] == results[-2]
+    return results[-1]
+
+
+def opened(system=""):
+    chat = waypost.Conversation("openai-chat")
+    chat.append({"role": "system", "content": system}, {"role": "user", "content": "Is this plan good?"})
+    return chat
+
+
+def personas(*systems):
+    async def body(judge):
+        chats = [opened(system) for system in systems]
+        return [await judge(chat) for chat in chats]
+
+    return body
+
+
+def questions(*prompts):
+    async def body(judge):
+        chat = opened()
+        return [await judge(chat, prompt) for prompt in prompts]
+
+    return body
+
+
+def questions_at_once(*prompts):
+    async def body(judge):
+        chat = opened()
+        return await asyncio.gather(*(judge(chat, prompt) for prompt in prompts))
+
+    return body
+
+
+@pytest.mark.parametrize("shape", [personas, questions, questions_at_once])
+@pytest.mark.parametrize(
+    ("old", "new", "answers", "asked"),
+    [
+        ("a", "x", "a", ""),
+        ("ab", "ba", "ba", ""),
+        ("a", "xa", "xa", "x"),
+        ("a", "ax", "ax", "x"),
+        ("ab", "xy", "xy", "xy"),
+    ],
+)
+def test_only_a_single_record_that_no_other_request_equals_is_kept(desk, shape, old, new, answers, asked):
+    assert replayed(desk, shape(*old), shape(*new)) == list(answers)
+    assert notes("asked") == list(old + asked)
+
+
+def test_a_stream_is_kept_too(desk):
+    for model in ("large", "small"):
+        with desk.app() as app:
+
+            @app.step
+            def speak(chat, model):
+                yield from note("asked", model)
+
+            @app.workflow
+            def main(model=model, speak=speak):
+                note("heard", "".join(speak(opened(), model)))
+                waypost.receive_sync("go")
+
+            with pytest.raises(waypost.RunWaiting):
+                main.run("r")
+    assert (notes("asked"), notes("heard")) == (["large"], ["large", "large"])
+
+
+def test_a_memory_is_read_again_with_other_arguments_but_not_written_again(desk):
+    def run(read, written):
+        with desk.app() as app:
+            facts = app.memory("facts")
+
+            @app.workflow
+            def main():
+                facts.get_sync(("ann",), read)
+                facts.put_sync(("ann",), "plan", written)
+                waypost.receive_sync("go")
+
+            with pytest.raises(waypost.RunStopped) as stopped:
+                main.run("r")
+            return stopped.type
+
+    assert [run("a", 1), run("b", 1), run("b", 2)] == [waypost.RunWaiting, waypost.RunWaiting, waypost.RunBlocked]
+
+
+@program
+def deciding(app, orders, pay, mail, READS, WAIT):
+    @app.step
+    async def think(chat):
+        return note("asked", 500)
+
+    async def refund():
+        chat = waypost.Conversation("openai-chat")
+        chat.append({"role": "system", "content": f"The order: {READS()}"}, {"role": "user", "content": "Refund it."})
+        cents = await think(chat)
+        await mail()
+        WAIT()
+        await pay(1, cents)
+
+
+@pytest.mark.parametrize("waits_for", ["approval", "message"])
+@pytest.mark.parametrize(
+    "reads",
+    [
+        lambda orders: awaited(orders.read_many([1], max_lag=0))[0].value,
+        lambda orders: [awaited(orders.read(1, max_lag=0)).value, awaited(orders.read_many([1], max_lag=0))][0],
+        lambda: "unknown",
+    ],
+    ids=["changed", "added", "removed"],
+)
+def test_a_kept_decision_keeps_the_premises_that_it_was_made_on(sync_project, reads, waits_for):
+    shop = refunds.Shop(project := sync_project)
+    with contextlib.closing(shop._stack):
+        shop.write(
+            lambda refund: awaited(refund()),
+            deciding,
+            READS=lambda orders: awaited(orders.read(1, max_lag=0)).value,
+            WAIT=(lambda: awaited(waypost.receive("go"))) if waits_for == "message" else None,
+            PAY_OPTIONS={"needs_approval": waits_for == "approval"},
+        )
+        awaiting = project.waits()
+        refunds.sql("UPDATE orders SET disputed = 1 WHERE id = 1")
+        project.edit(READS=reads)
+        with project.client() as client:
+            client.approve("r", *awaiting) if awaiting else client.send("r", "go")
+        assert "disputed" in shop.is_stale()
+    assert (notes("asked"), notes("bank")) == ([500], [])
+
+
+def test_an_effect_that_awaits_approval_checks_a_read_that_was_added_before_it(sync_project):
+    shop = refunds.Shop(project := sync_project)
+    with contextlib.closing(shop._stack):
+        shop.write(lambda mail, pay: [awaited(mail()), awaited(pay(1))], PAY_OPTIONS={"needs_approval": True})
+        project.waits()
+        project.edit(MAIN=lambda is_clear, mail, pay: [awaited(is_clear()), awaited(mail()), awaited(pay(1))])
+        project.approve(*project.waits())
+        refunds.sql("UPDATE orders SET disputed = 1 WHERE id = 1")
+        assert "disputed" in shop.is_stale()
+    assert notes("bank") == []
+
+
+def test_a_run_that_paid_and_cannot_go_back_to_its_conversation_fails_and_does_not_block(desk):
+    with desk.app() as app:
+        pay = app.effect(name="pay")(lambda: note("bank"))
+        answer = app.step(name="answer", retries=0)(lambda count: 1 / count)
+
+        @app.workflow
+        def main(count):
+            waypost.Conversation.open_sync("ann", "openai-chat").append({"role": "user", "content": "Hello"})
+            pay()
+            return answer(count)
+
+        with pytest.raises(waypost.RunFailed, match="ZeroDivisionError"):
+            main.run("first", 0)
+        main.run("second", 1)
+        for _ in range(2):
+            with pytest.raises(waypost.RunFailed, match="cannot go back"):
+                main.run("first", 0)
+    assert len(notes("bank")) == 2
+
+
+def test_which_parameters_are_a_prompt():
+    assert all(map(is_prompt, ["model", "model_name", "system_prompt", "tools", "max_tokens", "today", "instructions"]))
+    assert not any(map(is_prompt, ["order", "name", "id", "text", "delivery_date", "car_model", "tool_result"]))
