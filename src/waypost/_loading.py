@@ -176,7 +176,7 @@ def target(text: str, store: str | None) -> Target:
     file, name = split(text)
     module = load(file, store)
     declared = [definition for home in homes_in(module) for definition in home.definitions.values()]
-    runnable = {found.name: found for definition in declared if (found := _runnable(definition))}
+    runnable = {each: found for found in filter(None, map(_runnable, declared)) for each in found.names}
     workflow = _runnable(definition_of(vars(module).get(name))) or runnable.get(name)
     if workflow is None or not isinstance(workflow.home, AppState):
         close = difflib.get_close_matches(name, runnable, n=1)

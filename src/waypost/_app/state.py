@@ -15,7 +15,7 @@ from waypost._journal.records import DEFAULT_QUEUE
 from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import seconds
 from waypost._policy.retention import Retention
-from waypost._runtime.declarations.base import Definition
+from waypost._runtime.declarations.base import Definition, check_former_names
 from waypost._runtime.declarations.observers import Shield
 from waypost._runtime.effects import renames
 from waypost._runtime.environment import Environment
@@ -154,6 +154,7 @@ class AppState:
         versions = [other for at, other in self.definitions.items() if at[:2] == key[:2] and at != key]
         if any(other.is_async != definition.is_async for other in versions):
             raise UsageError(f"The versions of {definition.name} must all be `def` or all be `async def`.")
+        check_former_names(definition, list(self.definitions.values()))
         self.definitions[key] = definition
         return definition
 

@@ -26,6 +26,7 @@ class _Matching(_Named, total=False):
     ignore: Collection[str]
     unrecorded: Collection[str]
     match_on: Callable[..., Any]
+    formerly: str | Sequence[str]
 
 
 class WorkflowOptions(_Matching, total=False):
@@ -61,7 +62,6 @@ class TransactionOptions(_Matching, total=False):
     standalone: bool
     about: str | Callable[..., Any] | Sequence[str]
     recheck: bool
-    formerly: str | Sequence[str]
     distinct_from: str | Sequence[str]
 
 

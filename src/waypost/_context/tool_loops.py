@@ -120,6 +120,7 @@ class ToolLoop:
         own = [fetch_message, *notes.tools]
         callees = [Callee(tool, codec, is_own=tool in own) for tool in [*tools, fetch_message]]
         self._callees = {callee.name: callee for callee in callees}
+        self._by_any_name = {name: callee for callee in callees for name in callee.former_names} | self._callees
         if not self.is_async and (awaited := [callee.name for callee in callees if is_async(callee.function)]):
             raise UsageError(f"The tool {awaited[0]} is `async def`, so it needs an async client.")
         if len(self._callees) < len(callees):
@@ -298,11 +299,11 @@ class ToolLoop:
         return outcome
 
     def _blocks(self, call: ToolCall) -> bool:
-        return (callee := self._callees.get(call.name)) is not None and callee.blocks
+        return (callee := self._by_any_name.get(call.name)) is not None and callee.blocks
 
     async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
         """The outcome's value is the `Result` for the model."""
-        if (callee := self._callees.get(call.name)) is None:
+        if (callee := self._by_any_name.get(call.name)) is None:
             return Outcome(Result(f"There is no tool {call.name!r}.", failed=True))
         try:
             function = callee.bound(call.arguments)

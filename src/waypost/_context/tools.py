@@ -46,6 +46,7 @@ class Callee:
         if not is_own and (definition is None or getattr(definition, "streams", False)):
             raise UsageError(f"A tool is a step, an effect or a workflow, and does not stream; got {function!r:.80}.")
         self.function, self.name = function, definition.name if definition else function.__name__
+        self.former_names: list[str] = definition.names[1:] if definition else []
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
             raise UsageError(f"The name of a tool is 1 to 64 letters, digits, _ and -, not {self.name!r}.")
         self._signature, self._codec = Signature(function, self.name), codec

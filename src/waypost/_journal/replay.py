@@ -243,6 +243,10 @@ class Replay:
     def has(self, scope: str, kind: Kind, name: str, digest: str) -> bool:
         return bool(self.unclaimed and self._index.equal.get((scope, kind, name, digest)))
 
+    def first_by(self, keys_of: Callable[[Call], Iterable[Hashable]], key: Hashable) -> Call | None:
+        """The earliest unclaimed call that has `key` among its `keys_of`. Each such function gets an index."""
+        return self._by(keys_of).first(key)
+
     def claim_number(self, number: int) -> Call | None:
         call = self.unclaimed.pop(number, None)
         if call and self._built:

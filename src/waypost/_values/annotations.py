@@ -1,10 +1,12 @@
-"""Reads the type annotations of functions and classes, skipping any that cannot be resolved."""
+"""Reads type annotations, skipping any that cannot be resolved, and tells whether a field's value fits its own."""
 
 import contextlib
+import enum
 import inspect
 import sys
+import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,3 +53,79 @@ def _resolve(owner: Any, module: dict[str, Any], nearby: dict[str, Any]) -> dict
                 holder = SimpleNamespace(__annotations__={name: annotation})
                 resolved |= typing.get_type_hints(holder, module, nearby, include_extras=True)
     return resolved
+
+
+class FieldTypes:
+    """Checks the fields of an app's own classes against their annotations.
+
+    A library's classes are not checked. An SDK fills its models with whatever a server sent, and its user could not
+    migrate them.
+    """
+
+    def __init__(self, own_modules: set[str]) -> None:
+        self._own_modules = own_modules
+        self._hints: dict[type, dict[str, Any]] = {}
+
+    def hint(self, cls: type, name: str) -> Any:
+        return self._hints[cls][name]
+
+    def misfits(self, cls: type, fields: Iterable[tuple[str, Any]]) -> list[str]:
+        if (hints := self._hints.get(cls)) is None:
+            hints = self._hints[cls] = {} if self._is_foreign(cls) else _field_hints(cls)
+        if not hints:
+            return []
+        return [name for name, v in fields if type(v) is not (hint := hints.get(name, Any)) and not fits(v, hint)]
+
+    def _is_foreign(self, cls: type) -> bool:
+        package = cls.__module__.partition(".")[0]
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+        is_own = any(str(module).partition(".")[0] == package for module in list(self._own_modules))
+        return package == "waypost" or (not is_own and ("site-packages" in file or "dist-packages" in file))
+
+
+def _field_hints(cls: Any) -> dict[str, Any]:
+    hints, fields = of_class(cls), getattr(cls, "__pydantic_fields__", None) or getattr(cls, "__dataclass_fields__", {})
+    for name, hint in hints.items():
+        kinds = [kind for kind in (hint, *typing.get_args(hint)) if isinstance(kind, enum.EnumType)]
+        if kinds and getattr(cls, "model_config", {}).get("use_enum_values"):
+            hints[name] = Any
+        elif getattr(fields.get(name), "default", ...) is None:  # as in `note: str = None`
+            with contextlib.suppress(TypeError):
+                hints[name] = hint | None
+    return hints
+
+
+def fits(value: Any, hint: Any) -> bool:
+    """False only if the value is certainly not of the type. The fields of an object in it are not looked at."""
+    if type(value) is hint or hint is Any:
+        return True
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(fits(value, part) for part in parts)
+    if origin in (typing.Annotated, typing.Final):
+        return fits(value, parts[0])
+    if origin is typing.Literal:
+        return any(type(value) is type(part) and value == part for part in parts)
+    if isinstance(hint, typing.NewType):
+        return fits(value, hint.__supertype__)
+    if not _is_instance(value, origin or hint):
+        return False
+    if type(value) is dict and len(parts) == 2:
+        return all(fits(key, parts[0]) and fits(item, parts[1]) for key, item in value.items())
+    if origin is tuple and parts and parts[-1] is not ...:
+        return len(value) == len(parts) and all(map(fits, value, parts))
+    return not (parts and type(value) in (list, tuple, set, frozenset)) or all(fits(item, parts[0]) for item in value)
+
+
+def _is_instance(value: Any, cls: Any) -> bool:
+    if typing.is_typeddict(cls):
+        return isinstance(value, dict)
+    if not isinstance(cls, type) or (cls in (float, complex) and isinstance(value, int | float)):
+        return True
+    if cls.__module__.startswith("pydantic") and not hasattr(cls, "model_fields"):  # such as EmailStr, which is a str
+        return True
+    try:
+        name = cls.__qualname__.partition("[")[0]  # by name too, as a notebook's cell may have defined the class again
+        return isinstance(value, cls) or any(base.__qualname__ == name for base in type(value).__mro__)
+    except TypeError:  # a protocol
+        return True

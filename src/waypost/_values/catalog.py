@@ -49,6 +49,8 @@ class Former(NamedTuple):
     qualname: str
     fields: dict[str, Any]
     migrated: dict[str, Any]
+    added: dict[str, Any]
+    """Copies of the lists, dicts and sets that new fields got, to show whether they have been changed in place."""
 
 
 class Formers:
@@ -77,7 +79,8 @@ class Formers:
         """Returns the object's stored form, unless a field has been reassigned since it was read."""
         former = self._formers.get(id(value))
         untouched = former and all(getattr(value, name, None) is field for name, field in former.migrated.items())
-        return former if untouched else None
+        is_intact = former and untouched and all(getattr(value, name) == copy for name, copy in former.added.items())
+        return former if is_intact else None
 
 
 class Custom(NamedTuple):
@@ -139,6 +142,7 @@ class Catalog:
         self.migrations: dict[type, Migration] = {}
         self.formers = Formers()
         self.modules: set[str] = set()
+        self.field_types = annotations.FieldTypes(self.modules)
         self.raised: dict[str, type] = {}
         """The error classes raised in this process, by name. A name alone cannot find a class defined in a function."""
         self._classes: dict[str, type] = {}
@@ -231,10 +235,10 @@ class Catalog:
             self._catch_up()
         if cls := self.registered(name):
             return cls
-        # The class may have moved to another module. If the old module is loaded, it must still export the class.
+        # The class may have moved to another module. If the old module still has that name, it must be this class.
         module, _, qualname = name.partition(":")
         moved = {cls for cls in list(self._classes.values()) if cls.__qualname__ == qualname}
-        if module in sys.modules:
+        if loaded(module, qualname) is not None:
             moved = {cls for cls in moved if loaded(module, qualname) is cls}
         if len(moved) == 1:
             return moved.pop()

@@ -4,23 +4,27 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from waypost._errors import Undecodable, Unstorable, UsageError
 from waypost._values import blobs, conversion, credentials, differences, display, failures, secrets
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog
 from waypost._values.decoding import from_tree
-from waypost._values.encoding import TOO_LARGE, Encoder, Purpose, is_own_tree, to_tree
+from waypost._values.encoding import TOO_LARGE, Encoder, Fields, Purpose, is_own_tree, to_tree
 
 _MOST_DIFFERENCES = 10
 _CONTAINERS = (dict, list)
 _DIGEST = Purpose.DIGEST
 _ORDINARY = credentials.ordinary
 _new_digest = blake2b(digest_size=16).copy
+
+Origin: TypeAlias = "tuple[Codec, Mapping[str, Any], Any]"
+"""The codec and the values that a fingerprint was made from, and the definition that was called, if any."""
+_Select: TypeAlias = Callable[[type, Fields], Fields] | None
 
 
 class Fingerprint(NamedTuple):
@@ -31,6 +35,16 @@ class Fingerprint(NamedTuple):
     """For each compared argument, a short digest and a preview."""
     sensitive: tuple[str, ...] = ()
     """The names of the arguments that hold credentials."""
+    origin: "Origin | None" = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self[:3] == other[:3]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __repr__(self) -> str:  # without the values, which may hold credentials
+        return f"Fingerprint({self.digest!r}, {self.arguments!r})"
 
     def concealed(self, salt: str, *, previews: bool) -> "Fingerprint":
         """Returns a salted copy, for arguments that may be derived from credentials. This one must be unsalted."""
@@ -38,7 +52,7 @@ class Fingerprint(NamedTuple):
             name: [credentials.salted(short, salt)[:8], f'"{secrets.MASK}"' if previews else preview]
             for name, (short, preview) in self.arguments.items()
         }
-        return Fingerprint(credentials.salted(self.digest, salt), parts, tuple(parts))
+        return Fingerprint(credentials.salted(self.digest, salt), parts, tuple(parts), self.origin)
 
 
 @dataclass(frozen=True, repr=False)
@@ -210,14 +224,27 @@ class Codec:
             whole.update(b"%a%b" % (name, part.digest()))
         return credentials.salted(whole.hexdigest(), salt) if is_sensitive else whole.hexdigest()
 
-    def fingerprint(self, arguments: Mapping[str, Any], salt: str = "") -> Fingerprint:
+    def present_digest(self, arguments: Mapping[str, Any]) -> bytes:
+        """Digests values in the shapes that their classes have now, whatever shapes they were stored in."""
+        return blake2b(blobs.serialise(to_tree(dict(arguments), self.catalog, "input", Purpose.COMPARISON))).digest()
+
+    def reshaped(self, fingerprint: Fingerprint, salt: str, select: _Select) -> Fingerprint:
+        """The fingerprint that the same call would have if its objects had only the fields that `select` picks."""
+        _, values, owner = fingerprint.origin or (self, {}, None)
+        if owner and owner.match_on:
+            return self.fingerprint(values, "", owner, select).concealed(salt, previews=True)
+        return self.fingerprint(values, salt, owner, select)
+
+    def fingerprint(
+        self, arguments: Mapping[str, Any], salt: str = "", owner: Any = None, select: _Select = None
+    ) -> Fingerprint:
         """Digests and previews a call's arguments. `salt` goes only into the digests that cover a credential."""
         whole, parts = _new_digest(), {}
         sensitive: tuple[str, ...] = ()
         for name in sorted(arguments):
             tree, hidden, part = arguments[name], None, _new_digest()
             if not (name in _ORDINARY and is_own_tree(tree)):
-                tree, hidden = self._compared(name, tree)
+                tree, hidden = self._compared(name, tree, select)
             part.update(blobs.serialise(tree))
             whole.update(b"%a%b" % (name, part.digest()))
             short = part.hexdigest()[:8]
@@ -225,11 +252,13 @@ class Codec:
                 tree, short, sensitive = hidden, credentials.salted(short, salt)[:8], (*sensitive, name)
             parts[name] = [short, display.excerpt(tree, scrub=self.scrubber.text)]
         digest = credentials.salted(whole.hexdigest(), salt) if sensitive else whole.hexdigest()
-        return Fingerprint(digest, {name: parts[name] for name in arguments} if len(parts) > 1 else parts, sensitive)
+        parts = {name: parts[name] for name in arguments} if len(parts) > 1 else parts
+        return Fingerprint(digest, parts, sensitive, (self, arguments, owner))
 
-    def _compared(self, name: str, value: Any) -> tuple[Tree, Tree | None]:
+    def _compared(self, name: str, value: Any, select: _Select = None) -> tuple[Tree, Tree | None]:
         """Returns the tree by which an argument is compared, and a masked copy if it holds credentials."""
         encoder = Encoder(self.catalog, _DIGEST)
+        encoder.select = select
         tree = encoder.whole(value, name)
         if encoder.suspects or (name not in _ORDINARY and credentials.is_telling(name)):
             hidden, found = credentials.split(tree, name)

@@ -1,16 +1,18 @@
 """Decodes trees into Python values, migrating objects whose classes have changed."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
+import json
 from collections.abc import Callable
 from typing import Any
 
-from waypost._errors import Undecodable
-from waypost._values import scalars
+from waypost._errors import Undecodable, Unstorable
+from waypost._values import conversion, display, scalars
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, Former, is_attrs, is_model, is_named_tuple, is_stripe_object
-from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES
+from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES, Purpose, to_tree
 from waypost._values.libraries import arrays, models
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCES.items()}
@@ -90,15 +92,19 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     others, private = (
         {name: _value(item, catalog) for name, item in tree.get(part, {}).items()} for part in ("others", "private")
     )
-    defaults, migration, version = _defaults(cls), catalog.migrations.get(cls), tree.get("version", 1)
+    defaults, migration, version = defaults_of(cls), catalog.migrations.get(cls), tree.get("version", 1)
     deleted = {name for name in tree.get("deleted", ()) if defaults.get(name)}
     defaults = {name: default for name, default in defaults.items() if name not in deleted} if deleted else defaults
-    known_version = migration.version if migration else 1
+    known_version = _version(cls, catalog)
     if version > known_version:
         raise Undecodable(f"it holds version {version} of {cls.__qualname__}, and this code has {known_version}")
     current = stored
     if migration and (version < known_version or stored.keys() != defaults.keys()):
         current = migration.apply(cls, stored, version)
+    for name in catalog.field_types.misfits(cls, stored.items()) if current is stored else ():
+        field = tree["v"][name]
+        if name not in tree.get("loose", ()) and not (type(field) is dict and field.get("$") == "json"):
+            current = current | {name: _retyped(cls, name, stored[name], catalog)}
     fields = _fit(cls, defaults, current)
     if is_model(cls):
         value = models.build(cls, fields, others, private, {*current, *deleted} - set(tree.get("unset", ())))
@@ -106,8 +112,39 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
         value = _build(cls, fields, others)
     qualname = tree["class"].partition(":")[2]
     if current is not stored or len(fields) != len(stored) or qualname != cls.__qualname__:
-        catalog.formers.note(value, Former(qualname, stored, fields))
+        catalog.formers.note(value, Former(qualname, stored, fields, _added_containers(stored, fields)))
     return value
+
+
+def _added_containers(stored: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: v.copy() for name, v in fields.items() if name not in stored and type(v) in (list, dict, set)}
+
+
+def _retyped(cls: type, name: str, value: Any, catalog: Catalog) -> Any:
+    """Converts a stored field to the type that its class declares now, if its JSON is a value of that type."""
+    hint = catalog.field_types.hint(cls, name)
+    if _is_json(value) and "byte" not in repr(hint):  # JSON would read a text as base64
+        with contextlib.suppress(ValueError, Unstorable):
+            text = json.dumps(display.plain(to_tree(value, catalog, name, Purpose.JSON)))
+            return conversion.convert(text, hint, catalog)
+    raise Undecodable(
+        f"it holds one {cls.__qualname__} whose field {name} has a value of type {type(value).__qualname__}, which "
+        f"does not fit {hint.__qualname__ if isinstance(hint, type) else hint}; "
+        f"add app.register({cls.__qualname__}, version={_version(cls, catalog) + 1}, migrate=...)"
+    )
+
+
+def _version(cls: type, catalog: Catalog) -> int:
+    return catalog.migrations[cls].version if cls in catalog.migrations else 1
+
+
+def _is_json(value: Any) -> bool:
+    """Whether JSON says all that the value means. It does not for a date or for bytes, which it turns into text."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 def _build(cls: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
@@ -136,7 +173,7 @@ def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[
     return fields
 
 
-def _defaults(cls: Any) -> dict[str, Callable[[], Any] | None]:
+def defaults_of(cls: Any) -> dict[str, Callable[[], Any] | None]:
     def constant(value: Any) -> Callable[[], Any] | None:
         return None if value is dataclasses.MISSING else lambda: value
 

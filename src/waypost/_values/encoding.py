@@ -6,8 +6,8 @@ import enum
 import functools
 import math
 import types
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 from waypost._errors import Unstorable
 from waypost._values import credentials, scalars, secrets
@@ -22,6 +22,8 @@ from waypost._values.catalog import (
     is_stripe_object,
 )
 from waypost._values.libraries import arrays, models
+
+Fields: TypeAlias = list[tuple[str, Any]]
 
 SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", collections.deque: "deque"}
 MAPPINGS: dict[type, str] = {
@@ -101,7 +103,9 @@ class Encoder:
     traversal.
     """
 
-    __slots__ = ("canonical", "catalog", "foreign", "purpose", "reused", "room_bytes", "seen", "sorts", "suspects")
+    __slots__ = (
+        "canonical", "catalog", "foreign", "purpose", "reused", "room_bytes", "seen", "select", "sorts", "suspects"
+    )  # fmt: skip
 
     def __init__(self, catalog: Catalog, purpose: Purpose = Purpose.STORE) -> None:
         self.catalog = catalog
@@ -112,6 +116,8 @@ class Encoder:
         self.seen: dict[tuple[int, int], tuple[Tree, int, int, Any]] = {}
         """Each part's tree, size and `foreign` count, by id and depth. The part is kept, so its id is not reused."""
         self.reused = False
+        self.select: Callable[[type, Fields], Fields] | None = None
+        """Picks the fields of each object that are encoded. Without it, all are."""
         self.foreign = 0
         """How many values of NumPy, attrs and Stripe the encoder has seen."""
         self.suspects = False
@@ -323,7 +329,10 @@ class Encoder:
         if self.purpose is Purpose.DIGEST and (former := self.catalog.formers.of(value)):
             return {"$": "object", "class": former.qualname, "v": self.fields(value, former.fields.items(), depth)}
         names, others = _layout(value)
-        tree: dict[str, Tree] = {"$": "object", "class": name, "v": self.fields(value, _read(value, names), depth)}
+        fields = self.select(cls, _read(value, names)) if self.select else _read(value, names)
+        tree: dict[str, Tree] = {"$": "object", "class": name, "v": self.fields(value, fields, depth)}
+        if not self.canonical and (loose := self.catalog.field_types.misfits(cls, fields)):
+            tree["loose"] = loose  # these never had their annotated types, so a reader has nothing to convert
         if others and (is_model(cls) or not self.canonical):
             tree["others"] = self.fields(value, others.items(), depth)
         if not self.canonical and (migration := self.catalog.migrations.get(cls)) and migration.version > 1:

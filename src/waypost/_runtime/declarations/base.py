@@ -5,11 +5,11 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
-from waypost._errors import Unstorable, UsageError
+from waypost._errors import Undecodable, Unstorable, UsageError
 from waypost._journal.records import DEFAULT_QUEUE, Run, check_topic
 from waypost._journal.states import Status
 from waypost._policy.budgets import Budget
@@ -22,6 +22,7 @@ from waypost._runtime.leases import Engine
 from waypost._store.addresses import Address
 from waypost._store.tables import queues
 from waypost._values import annotations, blobs, credentials, secrets
+from waypost._values.added_fields import Defaults
 from waypost._values.codec import Codec, Fingerprint, Offer
 
 _GLANCE_BYTES = 2048  # `match_on` often exists to avoid walking a large argument, so search only its start
@@ -74,10 +75,14 @@ class Definition:
         ignore: Collection[str] = (),
         unrecorded: Collection[str] = (),
         match_on: Callable[..., Any] | None = None,
+        formerly: str | Sequence[str] = (),
     ) -> None:
         self.home = home
         self.function = function
         self.name = _name_of(function, name, self.kind)
+        self.former_names: list[Any] = list(formerly) if isinstance(formerly, list | tuple) else [formerly]
+        if not all(isinstance(former, str) and 0 < len(former) <= 256 for former in self.former_names):
+            raise UsageError(f"formerly= of {self.name} is a name or a list of names; got {formerly!r:.80}.")
         self.streams = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         self.is_async = is_async(function) or inspect.isasyncgenfunction(function)
         self.signature = Signature(function, self.name)
@@ -86,6 +91,11 @@ class Definition:
         self.uncompared = self.unrecorded | self.ignored
         self.match_on = None if match_on is None else Hook(match_on, self.signature, "match_on=")
         home.codec.catalog.watch(function)
+
+    @property
+    def names(self) -> list[str]:
+        """The name, and then the former names."""
+        return [self.name, *self.former_names]
 
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
@@ -132,11 +142,11 @@ class Definition:
         compared, codec = self.compared(arguments), self.home.codec
         try:
             if not self.match_on:
-                return codec.fingerprint(compared, salt)
+                return codec.fingerprint(compared, salt, self)
             # The value of `match_on` has no argument names, and any part of it may derive from a credential.
             given = [(name, value) for name, value in arguments.items() if self.match_on.asks_for(name)]
             has_one = any(codec.credentials_in(name, value, _GLANCE_BYTES) for name, value in given)
-            return codec.fingerprint(compared).concealed(salt, previews=has_one)
+            return codec.fingerprint(compared, "", self).concealed(salt, previews=has_one)
         except Unstorable as error:
             raise self._unstorable_argument(error) from None
 
@@ -276,6 +286,23 @@ class WorkflowDefinition(Definition):
         found = self if version == self.version else self.home.definitions.get((self.kind, self.name, version))
         return found if isinstance(found, WorkflowDefinition) else None
 
+    @property
+    def names(self) -> list[str]:
+        """The name, and then the former names that any version declares."""
+        versions = [each for key, each in list(self.home.definitions.items()) if key[:2] == (self.kind, self.name)]
+        return list(dict.fromkeys([self.name, *(name for each in (self, *versions) for name in each.former_names)]))
+
+    def was_given(self, arguments: Arguments, stored: bytes, digests: Collection[str], salt: str) -> bool:
+        """Whether a run that older code started has this input. A pruned run has only the `digests` of its own."""
+        codec, fingerprint = self.home.codec, self.fingerprint(arguments, "")
+        with contextlib.suppress(Undecodable, Unstorable):
+            theirs, lacking = self.restore_arguments(stored, arguments)
+            if not (lacking or self.match_on):
+                return codec.present_digest(self.compared(theirs)) == codec.present_digest(self.compared(arguments))
+        defaults = Defaults(self.compared(arguments), codec.catalog)
+        older = (codec.reshaped(fingerprint, "", defaults.without(shape)).digest for shape in defaults.shapes())
+        return any(digest in digests or credentials.salted(digest, salt) in digests for digest in older)
+
     @functools.cached_property
     def source_digest(self) -> str:
         source = ""
@@ -294,3 +321,26 @@ def stored_bundle(home: DeclaringApp, overrides: Mapping[str, Any] | None = None
         return home.codec.store({**home.bundle, **(overrides or {})}, "bundle")[0]
     except Unstorable as error:
         raise Unstorable(f"The bundle cannot be stored: {error}.") from None
+
+
+def extended_bundle(home: DeclaringApp, stored: bytes) -> bytes | None:
+    """A run's bundle with the entries that the app has gained since, or None if it lacks none."""
+    with contextlib.suppress(Undecodable, Unstorable):  # reported where the bundle is read, or a new run is started
+        tree = blobs.unpack(stored) if home.bundle else {}
+        entries = dict(zip(tree["v"][::2], tree["v"][1::2], strict=True)) if "$" in tree else tree
+        if gained := [name for name in home.bundle if name not in entries]:
+            entries |= {name: home.codec.tree_of(home.bundle[name], name)[0] for name in gained}
+            pairs = [part for pair in entries.items() for part in pair]
+            return blobs.pack({"$": "dict", "v": pairs} if "$" in entries else entries)
+    return None
+
+
+def check_former_names(new: Definition, others: Collection[Definition]) -> None:
+    """Refuses a former name of a step or a workflow that another also answers to, as records go by name."""
+    names = {new.name, *new.former_names}
+    for other in others if new.kind != "effect" else ():
+        if other.kind == new.kind and other.name != new.name and (shared := names & {other.name, *other.former_names}):
+            raise UsageError(
+                f"The {new.kind}s {other.name} and {new.name} would both get the records of {min(shared)}; "
+                "remove that name from formerly=."
+            )

@@ -23,7 +23,6 @@ from waypost._runtime.effects.delivery import Delivery, run_attempt, settle_doub
 from waypost._runtime.effects.transactions import TransactionCall
 from waypost._runtime.execution import claims, suspend
 from waypost._runtime.execution.context import Caller, Inside
-from waypost._runtime.execution.execution import Execution
 from waypost._runtime.premises import premises, rechecks
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls
@@ -40,20 +39,12 @@ async def perform(driver: Driver, effect: EffectDefinition, caller: Caller, argu
     seen_before = execution.lease.last_number + 1
     fingerprint = effect.fingerprint(arguments, execution.lease.salt)
     live = stored_credentials.offered(effect, caller, arguments, fingerprint)
-    name = _recorded_name(execution, effect, caller.scope, fingerprint.digest) if effect.former_names else effect.name
-    request = caller.request(Kind.EFFECT, name, fingerprint.digest)
+    request = caller.request(Kind.EFFECT, effect.name, fingerprint.digest)
     call = await claims.admit(driver, caller, request, fingerprint)
     if call is None:
         call = _draft(caller, effect, request, fingerprint, arguments, seen_before)
         call.args = stored_credentials.recorded(effect, arguments, live)
     return await _EffectCall(driver, caller, effect, call, live, sys.exception()).run()
-
-
-def _recorded_name(execution: Execution, effect: EffectDefinition, scope: str, digest: str) -> str:
-    """The effect's name, or the former name under which this run has recorded the call."""
-    with execution.lock:
-        on_record = (name for name in effect.former_names if execution.replay.has(scope, Kind.EFFECT, name, digest))
-        return next(on_record, effect.name)
 
 
 def _draft(

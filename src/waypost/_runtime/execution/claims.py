@@ -15,7 +15,7 @@ from waypost._journal.records import Call
 from waypost._journal.replay import Request
 from waypost._journal.states import ERRORS, Kind, Reason, State
 from waypost._runtime.drivers import Driver, Outcome, holds_up_a_loop, raise_pending_cancellation
-from waypost._runtime.execution import large_results
+from waypost._runtime.execution import large_results, older_records
 from waypost._runtime.execution.context import Caller
 from waypost._runtime.execution.execution import Execution, IdleTimer, OpenSaga
 from waypost._store.tables import calls, large_values
@@ -39,7 +39,7 @@ async def admit(driver: Driver, caller: Caller, request: Request, fingerprint: F
 
     def obstacles() -> Collection[Call]:
         nonlocal claimed
-        if claimed := execution.replay.claim(request):
+        if claimed := older_records.claim(execution.replay, request, fingerprint, execution.lease.salt):
             return ()
         caller.check_open()
         return execution.replay.obstacles(request)

@@ -120,7 +120,9 @@ class _Step:
 
 class _Steps:
     def source(self, execution: Execution, name: str) -> premises.Source | None:
-        step = execution.home.definitions.get(("step", name, ""))
+        declared = execution.home.definitions
+        renamed = (each for each in list(declared.values()) if each.kind == "step" and name in each.former_names)
+        step = declared.get(("step", name, "")) or next(renamed, None)
         return _Step(step, execution) if isinstance(step, StepDefinition) else None
 
     def reads_in(self, execution: Execution, call: Call) -> list[Read]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from waypost._journal.explanation import Situation
 from waypost._journal.records import MAX_CRASHES, Call, Run
 from waypost._journal.states import Interrupt, Reason, State, Status
-from waypost._runtime.declarations.base import WorkflowDefinition
+from waypost._runtime.declarations.base import WorkflowDefinition, extended_bundle
 from waypost._runtime.leases import Engine, Lease
 from waypost._store.interface import Transaction
 from waypost._store.queries import reports
@@ -85,6 +85,9 @@ def existing_run(
             recorded = calls.load(tx, run.id)
         runs.set_status(tx, run.id, Status.RUNNING)
         args, lease.bundle = runs.input_of(tx, run.id)
+        if extended := extended_bundle(workflow.home, lease.bundle):
+            runs.pin(tx, run.id, run.version, run.source_digest, extended)
+            lease.bundle = extended
         return AcquiredRun(workflow, lease, args, recorded)
     lease.release(tx)
     return reports.load(tx, engine.store, run.id)

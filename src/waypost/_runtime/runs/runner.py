@@ -146,17 +146,25 @@ class Runner:
         run = runs.get(tx, self._id)
         if run is None and (self._input is None or reports.child_named(tx, self._id)):
             reports.require(tx, store, self._id)
-        if run and (run.app, run.workflow) != (workflow.home.name, workflow.name):
+        if run and not (
+            run.app == workflow.home.name and (run.workflow == workflow.name or run.workflow in workflow.names)
+        ):
             raise WrongState(
                 f"The id {run.id} belongs to a run of {run.workflow} in the app {run.app}, "
                 f"not of {workflow.name} in {workflow.home.name}; choose another id."
             )
-        if run and self._digests and not {*self._digests, *self._salted(tx)} & set(run.input_digest.split()):
+        if run and self._digests and not self._has_this_input(tx, run):
             raise WrongState(
                 f"Run {run.id} was started with other input; give the same input, or choose another id. To resume it "
                 f"with its own input, call {workflow.name}.resume(id), or leave --input out of the command."
             )
         return run
+
+    def _has_this_input(self, tx: Transaction, run: Run) -> bool:
+        digests = set(run.input_digest.split())
+        return bool(digests & {*self._digests, *self._salted(tx)}) or self._workflow.was_given(
+            self._live, runs.input_of(tx, run.id)[0], digests, self._engine.store.id_in(tx)
+        )
 
     def _salted(self, tx: Transaction) -> list[str]:
         """The digests of the input as a new run stores them. Runs of stored format 1 have them unsalted."""

@@ -344,9 +344,10 @@ class Dispatcher:
 
 
 def drivable(home: DeclaringApp) -> dict[tuple[str, str], WorkflowDefinition]:
-    """The app's workflows by name and version, including the one-call workflows of standalone effects."""
+    """The app's workflows by name, former name and version, with the one-call workflows of standalone effects."""
     declared = [getattr(definition, "alone", definition) for definition in list(home.definitions.values())]
-    return {(found.name, found.version): found for found in declared if isinstance(found, WorkflowDefinition)}
+    workflows = [found for found in declared if isinstance(found, WorkflowDefinition)]
+    return {(name, found.version): found for found in workflows for name in found.names}
 
 
 class Upkeep:

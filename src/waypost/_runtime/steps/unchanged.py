@@ -15,12 +15,11 @@ from waypost._errors import Stale, Undecodable, UsageError
 from waypost._journal.records import Call
 from waypost._runtime.declarations.step import StepDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, Outcome
-from waypost._runtime.execution import context, large_results
+from waypost._runtime.execution import context, large_results, older_records
 from waypost._runtime.execution.context import Caller, Inside
 from waypost._runtime.premises import premises, step_premises
 from waypost._runtime.steps import steps
 from waypost._store.tables import calls
-from waypost._values.codec import Fingerprint
 
 _unfinished: ContextVar[list[Coroutine[Any, Any, Any]] | None] = ContextVar("waypost.checks", default=None)
 
@@ -44,7 +43,9 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
     salt = here.lease.salt
     fingerprint = step.fingerprint(step.signature.bind(args, kwargs), salt)
     shown = f"{step.name}({', '.join(f'{name}={text}' for name, (_, text) in fingerprint.arguments.items())})"
-    reads = [_last_seen(here, each, each.fingerprint(each.signature.bind(args, kwargs), salt)) for each in step.cascade]
+    digests = {each: each.fingerprint(each.signature.bind(args, kwargs), salt).digest for each in step.cascade}
+    known = [older_records.identities(here.execution.replay, each, digest) for each, digest in digests.items()]
+    reads = [_last_seen(here, name, digest) for identities in known for name, digest in identities]
     read = max(filter(None, reads), key=lambda call: call.number, default=None)
     if read is None:
         return Outcome(error=Stale(f"the run has not read {shown}, so there is nothing to compare with"))
@@ -71,12 +72,12 @@ async def unchanged(step: StepDefinition, driver: Driver, args: tuple[Any, ...],
     return Outcome(error=Stale(message, differences, read.number))
 
 
-def _last_seen(here: Inside, step: StepDefinition, fingerprint: Fingerprint) -> Call | None:
+def _last_seen(here: Inside, name: str, digest: str) -> Call | None:
     """The latest recorded call of this step with these arguments that the run saw before the current call."""
     execution, lease = here.execution, here.lease
     before = here.effect.call.ledger.seen_before if here.effect else lease.last_number + 1
     while True:
-        look = functools.partial(calls.last_read, run_id=lease.run_id, name=step.name, digest=fingerprint.digest)
+        look = functools.partial(calls.last_read, run_id=lease.run_id, name=name, digest=digest)
         read = execution.read(functools.partial(look, before=before))
         # Skip a read that this replay has not made, such as one in the handler of an error that has since been retried.
         if read is None or lease is not execution.lease or read.number not in execution.replay.unclaimed:
