@@ -15,3 +15,4 @@ def test_the_wheel_holds_the_whole_package_and_the_command():
     files = [path for kind in ("py", "typed", "html", "css", "js") for path in ROOT.glob(f"src/**/*.{kind}")]
     assert {str(path.relative_to(ROOT / "src")) for path in files} <= names
     assert b"waypost = waypost._cli:main" in entry_points
+    assert b"waypost = _waypost_pytest" in entry_points

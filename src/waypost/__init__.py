@@ -1,4 +1,7 @@
-"""Waypost keeps the state that an AI agent cannot keep itself."""
+"""Waypost keeps the state that an AI agent cannot keep itself.
+
+PYTEST_DONT_REWRITE (or pytest, which finds a plugin in this distribution, warns if Waypost was imported before it).
+"""
 
 import importlib as _importlib
 import typing as _typing

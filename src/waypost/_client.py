@@ -40,6 +40,7 @@ from waypost._operations.rewinds import History, Rewind
 from waypost._operations.tokens import Token
 from waypost._policy.durations import Duration
 from waypost._policy.retention import Retention
+from waypost._runtime import sandboxes
 from waypost._runtime.environment import Environment
 from waypost._runtime.runs.dry_runs import Finding
 from waypost._store import addresses
@@ -67,10 +68,20 @@ class Client:
         self._own = not isinstance(store, App)
         if keys is not None and not self._own:
             raise UsageError("A Client that shares an App's store uses that App's keys; give keys= to the App.")
+        self._app = store if isinstance(store, App) else None
         if isinstance(store, App):
-            self._store = store._home.engine().store
+            self._opened = store._home.engine().store
+        elif sandboxes.current:
+            self._opened, self._own = sandboxes.current.store_for(addresses.parse(store).with_keys(keys)), False
         else:
-            self._store = Store(addresses.parse(store).with_keys(keys), Environment().now, create=False)
+            self._opened = Store(addresses.parse(store).with_keys(keys), Environment().now, create=False)
+
+    @property
+    def _store(self) -> Store:
+        """In a unit test it is a scratch store, even if the client was made before the test."""
+        if sandboxes.current is None:
+            return self._opened
+        return self._app._home.engine().store if self._app else sandboxes.current.store_for(self._opened.address)
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +91,7 @@ class Client:
 
     def close(self) -> None:
         if self._own:
-            self._store.close()
+            self._opened.close()
 
     # Reading runs
 
@@ -466,7 +477,7 @@ class Client:
         keys: addresses.Keys | None = None,
     ) -> int:
         """Fills a new or empty store from an export, in one transaction. Returns the number of runs."""
-        return backups.import_(source, addresses.parse(store).with_keys(keys), by, hold=hold)
+        return backups.import_(source, sandboxes.resolved(addresses.parse(store).with_keys(keys)), by, hold=hold)
 
     def hold(self, *, by: str | None = None, reason: str | None = None) -> builtins.list[str]:
         """Pauses every unfinished run and returns their ids. Use it when the store may lack effects that were sent."""
@@ -496,7 +507,8 @@ class Client:
         """
         from waypost._views.tables import entities
 
-        return encryption.encrypt(addresses.parse(store).with_keys(keys), progress, entities.unexpose)
+        address = sandboxes.resolved(addresses.parse(store).with_keys(keys))
+        return encryption.encrypt(address, progress, entities.unexpose)
 
     def key_status(self) -> KeyStatus:
         """Whether the store is encrypted, and how many values are under each key. Use `doctor` to verify them."""

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from waypost._app.types import SendOptions, Workflow, check_options
 from waypost._errors import RunFailed, UsageError
+from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import Definition, RunOptions, WorkflowDefinition, check_priority, check_queue
 from waypost._runtime.declarations.effect import EffectDefinition, lent
 from waypost._runtime.declarations.step import StepDefinition
@@ -59,11 +60,19 @@ def definition_of(handle: object) -> Definition | None:
 
 def _stream_handle(definition: StepDefinition) -> Any:
     async def asynchronous(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        if sandboxes.current and context.place.get() is None:
+            for chunk in (await sandboxes.current.call(ASYNC, definition, lambda: handle(*args, **kwargs))).unwrap():
+                yield chunk
+            return
         async with contextlib.aclosing(streams.asynchronous(definition, args, kwargs)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     def blocking(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        if sandboxes.current and context.place.get() is None:
+            call = sandboxes.current.call(BLOCKING, definition, lambda: handle(*args, **kwargs))
+            yield from BLOCKING.run(call).unwrap()
+            return
         yield from streams.blocking(definition, args, kwargs)
 
     handle: Any = functools.wraps(definition.function)(asynchronous if definition.is_async else blocking)
@@ -96,6 +105,8 @@ def effect(definition: EffectDefinition) -> Any:
         if here is not None:
             return await effects.perform(driver, definition, here, arguments)
         if definition.alone is None:
+            if sandboxes.current:
+                return await sandboxes.current.call(driver, definition, lambda: handle(*args, **kwargs))
             raise context.outside_any_run(definition)
         await driver.give_way()
         run_id = f"{definition.alone.id_prefix}-{definition.home.engine().environment.token()}"

@@ -15,6 +15,7 @@ from waypost._journal.records import DEFAULT_QUEUE
 from waypost._policy.classes import ErrorClass
 from waypost._policy.durations import seconds
 from waypost._policy.retention import Retention
+from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import Definition, check_former_names
 from waypost._runtime.declarations.observers import Shield
 from waypost._runtime.effects import renames
@@ -81,9 +82,8 @@ class AppState:
         A forked child keeps its parent's.
         """
         address = self.address or (engine.store.address if (engine := self._engine) else None)
-        return replace(
-            address or addresses.default(self._program or projects.running_program(), self._started_in), keys=self.keys
-        )
+        address = address or addresses.default(self._program or projects.running_program(), self._started_in)
+        return sandboxes.resolved(replace(address, keys=self.keys))
 
     def engine(self) -> Engine:
         engine = self._engine
@@ -91,6 +91,8 @@ class AppState:
             return engine
         with self._lock:
             if self._engine is engine:
+                if sandboxes.current:
+                    sandboxes.current.adopt(self)
                 lease_seconds = self._lease_seconds or _lease_from_environment()
                 if self.blobs is None and (given := os.environ.get("WAYPOST_BLOBS")):
                     self.blobs = addresses.directory(given)

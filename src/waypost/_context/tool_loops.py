@@ -137,7 +137,9 @@ class ToolLoop:
         }
 
     def handle(self) -> Callable[[Conversation], Any]:
-        return self._as_sync_or_async(self._converse)
+        handle = self._as_sync_or_async(self._converse)
+        vars(handle)["_waypost_loop"] = self
+        return handle
 
     def _as_sync_or_async(self, work: Callable[[Driver, Any], Any]) -> Callable[[Any], Any]:
         async def asynchronous(given: Any) -> Any:

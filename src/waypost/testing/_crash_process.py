@@ -7,35 +7,30 @@ import os
 import signal
 import sys
 import threading
-import time
 from typing import Any
 
 from waypost import _loading
 from waypost._client import Client
 from waypost._errors import RunStopped, WaypostError
 from waypost._runtime.drivers import BLOCKING
-from waypost._runtime.environment import Environment
 from waypost._runtime.runs.runner import Runner
 from waypost._runtime.runs.worker import Worker
 from waypost._values import codec
+from waypost.testing._clock import SkippingClock
 
 
-class CrashingEnvironment(Environment):
+class CrashingEnvironment(SkippingClock):
     """Traces each crash point, and kills this process at point number `kill_at`."""
 
     def __init__(self, trace: str, kill_at: int | None) -> None:
         self._trace = os.open(trace, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._kill_at = kill_at
         self._points = 0
-        self._skipped_seconds = 0.0
         self._lock = threading.Lock()
-
-    def now(self) -> float:
-        return time.time() + self._skipped_seconds
 
     def timer_set(self, until: float) -> None:
         # Skip the wait. Kills come between calls, so no request is still in transit and waiting would change nothing.
-        self._skipped_seconds += max(0.0, until - self.now())
+        self.skip_to(until)
 
     def point(self, event: str, subject: str, key: str | None = None) -> None:
         with self._lock:

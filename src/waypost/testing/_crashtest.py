@@ -1,11 +1,13 @@
 """The crash test: kills a workflow at every crash point in turn, resumes it, and checks what its processes did."""
 
 import asyncio
+import contextlib
 import inspect
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,16 +16,17 @@ from typing import Any, NamedTuple
 
 from waypost import _loading
 from waypost._app.handles import definition_of
-from waypost._client import Client
 from waypost._errors import UsageError
 from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import Call, check_topic
 from waypost._journal.states import Kind, Reason, State, Status
+from waypost._operations import explain, pages
 from waypost._policy.durations import Duration, seconds
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._store import addresses
+from waypost._store.store import Store
 from waypost._values import annotations, codec, failures
 from waypost.testing._crash_report import CrashReport, Trial
 
@@ -208,8 +211,10 @@ class CrashTest:
 def _runs(store: Path, keys: tuple[bytes, ...] | None) -> list[Situation]:
     if not store.exists():
         return []
-    with Client(replace(addresses.parse(store), keys=keys)) as client:
-        return [client.explain(run.run)._situation for run in reversed(client.list()) if run.parent is None]
+    # A Client would open a scratch store in its place if the test has a sandbox.
+    with contextlib.closing(Store(replace(addresses.parse(store), keys=keys), time.time, create=False)) as opened:
+        summaries = reversed(pages.summaries(opened, None, None, False))
+        return [explain.explain(opened, run.run)._situation for run in summaries if run.parent is None]
 
 
 def _call(hook: Callable[..., object] | None, *args: object) -> object:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NoReturn
 
 from waypost._journal.states import UNSENT, Reason, Status
+from waypost._runtime import sandboxes
 from waypost._runtime.drivers import BLOCKING, Driver, Signal, holds_up_a_loop
 from waypost._runtime.execution.context import Caller
 from waypost._runtime.execution.execution import TICK_SECONDS, Execution, IdleTimer
@@ -122,7 +123,9 @@ async def _keep_watch(driver: Driver, execution: Execution, idle: IdleTimer, see
     lobby = execution.parked
     with execution.lock:
         soonest = lobby.earliest_patient_deadline()
-    if soonest - execution.environment.now() <= IN_PROCESS_SECONDS:
+    is_near = soonest - execution.environment.now() <= IN_PROCESS_SECONDS
+    sandbox = sandboxes.around(execution.environment)
+    if is_near and not sandbox:
         with execution.in_flight:
             await idle.tick(driver, seen, left)
         return
@@ -130,6 +133,10 @@ async def _keep_watch(driver: Driver, execution: Execution, idle: IdleTimer, see
     if idle.seconds >= needed and idle.is_current and not execution.held_back.count:
         with execution.lock:
             waits = list(lobby.waits)
+        if is_near and sandbox and sandbox.skip(execution.store, execution.run_id, soonest):
+            with execution.lock:
+                ring(execution, lobby.overdue(execution.environment.now()))
+            return
         await execution.end(driver, functools.partial(_suspend, execution, waits), Status.WAITING)
     await idle.tick(driver, seen, needed)
 
@@ -142,6 +149,12 @@ def _idle_seconds_needed(execution: Execution, so_far: float) -> float:
             return _STILL_ALONE_SECONDS
         # Suspending withdraws the approval requests that no caller has claimed, so wait longer if there are any.
         requests = so_far >= patience / 4 and any(call.state in UNSENT for call in execution.replay.unclaimed_effects())
+        sandbox = sandboxes.around(execution.environment)
+        waits = list(execution.parked.waits) if sandbox else []
+        if sandbox and any(call.state in UNSENT for call in execution.replay.unclaimed_effects()):
+            sandbox = None
+    if sandbox and sandbox.can_end(execution.store, execution.run_id, waits):
+        return min(TICK_SECONDS, patience / 4)
     return patience / (1 if requests else 4)
 
 

@@ -19,6 +19,7 @@ from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import LAST_NUMBER, Run, check_id
 from waypost._journal.states import FINAL, Interrupt, Reason, Status
+from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import RunOptions, WorkflowDefinition, stored_bundle
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import Driver, Outcome, Sealed, Signal, raise_pending_cancellation
@@ -85,6 +86,11 @@ class Runner:
 
     async def run(self) -> Any:
         """Drives the run, or waits while someone else does. Returns its result, or raises a `RunStopped`."""
+        if sandbox := sandboxes.around(self._engine.environment):
+            return await sandbox.finish(self._driver, self._engine.store, self._id, self.run_until_stopped)
+        return await self.run_until_stopped()
+
+    async def run_until_stopped(self) -> Any:
         engine, pause, watched = self._engine, 0.002, False
         hope_until = engine.environment.now() + engine.patience_seconds
         # Most runs are new, so when others are running, try to acquire it without reading first. That write shares
@@ -119,7 +125,7 @@ class Runner:
             raise UsageError(f"Run {run.id} has the key of run {ahead.id}, which cannot wait for it; it stays queued.")
         if ahead is None or ahead.id == run.id or engine.store.is_owned(ahead, now):
             return now + engine.patience_seconds
-        if now < hope_until:
+        if now < hope_until and not sandboxes.around(engine.environment):
             return hope_until
         message = (
             f"Run {run.id} ({run.workflow}) is queued behind run {ahead.id}, which has its key and is not being driven."

@@ -14,6 +14,7 @@ from uuid import UUID
 from waypost._errors import Conflict, EntityFailed, Stale, Unmet, UsageError
 from waypost._journal.records import Call
 from waypost._journal.states import Kind, State
+from waypost._runtime import sandboxes
 from waypost._runtime.drivers import Driver
 from waypost._runtime.environment import Environment
 from waypost._runtime.execution import context
@@ -58,7 +59,7 @@ def _drawn(name: str, draw: Callable[[Environment], Any]) -> Any:
     if not isinstance(caller, context.Caller):
         if refusal := impure_call_error.get():
             raise refusal(f"waypost.{name}()")
-        return draw(_REAL)
+        return draw(sandboxes.current.clock if sandboxes.current else _REAL)
     call = record_value(caller, caller.request(Kind.VALUE, name), functools.partial(draw, caller.execution.environment))
     caller.passed(call.number)
     return blobs.unpack(call.outcome or b"")

@@ -12,7 +12,7 @@ from waypost._errors import Undecodable, Unstorable
 from waypost._journal.records import Call, failures_of
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind, Reason, State
-from waypost._runtime import drivers
+from waypost._runtime import drivers, sandboxes
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.declarations.step import StepDefinition
 from waypost._runtime.drivers import Driver, Outcome, Sealed, raise_pending_cancellation
@@ -52,7 +52,7 @@ async def perform(
     """
     caller = context.place.get()
     if caller is None:
-        raise context.outside_any_run(step)
+        return await _outside_any_run(step, driver, args, kwargs)
     if step.recheck and asked is None:
         asked = RecheckedCall(step, caller.execution, args, kwargs)
     if not isinstance(caller, Caller):
@@ -76,6 +76,19 @@ async def perform(
             outcome.error.__context__ = error
             caller.execution.errors.extend([(outcome.error, number) for number in caller.execution.calls_behind(error)])
     return outcome
+
+
+async def _outside_any_run(
+    step: StepDefinition, driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Outcome:
+    """Only a unit test may call a step directly."""
+    if sandboxes.current is None:
+        raise context.outside_any_run(step)
+
+    async def body() -> Any:
+        return (await perform(step, driver, args, kwargs)).unwrap()
+
+    return await sandboxes.current.call(driver, step, body if step.is_async else lambda: drivers.BLOCKING.run(body()))
 
 
 def _replay_in_line(step: StepDefinition, caller: Caller, arguments: Arguments) -> Outcome | None:
