@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from support import servers
+from support.deploys import Deploys
 from support.project import ROOT, Project
 
 pytest.register_assert_rewrite("support.scenarios", "support.unguarded")
@@ -111,3 +112,10 @@ def async_project(request):
 @pytest.fixture
 def sync_project(request):
     yield from _project(request, "def")
+
+
+@pytest.fixture
+def deploys(tmp_path):
+    deploys = Deploys(tmp_path)
+    yield deploys
+    deploys.close()

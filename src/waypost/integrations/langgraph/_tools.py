@@ -1,5 +1,6 @@
 """Steps and effects as the tools of a ToolNode."""
 
+import dataclasses
 import functools
 import logging
 import traceback
@@ -43,8 +44,9 @@ async def awrap_tool_call(request: ToolCallRequest, execute: Callable[[ToolCallR
 
 async def _call(driver: Driver, request: ToolCallRequest, execute: Callable[[ToolCallRequest], Any]) -> Result:
     here, call = current_place(), request.tool_call
-    function = getattr(request.tool, "coroutine", None) or getattr(request.tool, "func", None)
-    definition = getattr(function, "_waypost", None)
+    if request.tool is None and (renamed := _renamed_tool(request)):
+        request = dataclasses.replace(request, tool=renamed)
+    definition = _definition(request.tool)
     if isinstance(here, Caller):
         here = _caller_for(request, here)
         if request.tool and definition is None:
@@ -63,6 +65,16 @@ async def _call(driver: Driver, request: ToolCallRequest, execute: Callable[[Too
         return ToolMessage(text, name=call["name"], tool_call_id=call["id"], status="error")
     result: Result = outcome.unwrap()
     return result
+
+
+def _definition(tool: object) -> Any:
+    return getattr(getattr(tool, "coroutine", None) or getattr(tool, "func", None), "_waypost", None)
+
+
+def _renamed_tool(request: ToolCallRequest) -> Any:
+    """The tool that has the called name in its `formerly=`, if any."""
+    name, tools = request.tool_call["name"], getattr(request.runtime, "tools", ())
+    return next((tool for tool in tools if name in getattr(_definition(tool), "names", ())), None)
 
 
 def advise(error: BaseException) -> None:

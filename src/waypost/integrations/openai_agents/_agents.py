@@ -42,7 +42,7 @@ class Preparer:
         agent = copy.copy(given)  # `clone` would reset the default settings that go with a model's name
         self._copies[id(given)] = given, agent
         agent.model = self._model(given.model)
-        agent.tools = [_tools.prepared(tool) for tool in given.tools]
+        agent.tools = _tools.with_aliases([_tools.prepared(tool) for tool in given.tools])
         agent.input_guardrails = _run_first(given.input_guardrails)
         agent.handoffs = [self._handoff(to) if isinstance(to, Handoff) else self.agent(to) for to in given.handoffs]
         vars(agent)["_waypost_original"] = given, _settings(agent)

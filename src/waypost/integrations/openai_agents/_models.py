@@ -17,7 +17,7 @@ from waypost._app.app import App
 from waypost._errors import Interrupted, TurnFailed
 from waypost._policy import stop_reasons
 from waypost._runtime.extension import report_model
-from waypost.integrations.openai_agents import _agent_runs, _checks, _internals, _media, _turns
+from waypost.integrations.openai_agents import _agent_runs, _checks, _internals, _media, _tools, _turns
 
 _USAGE = TypeAdapter(Usage)
 _OPENINGS = ("response.created", "response.queued", "response.in_progress")
@@ -50,6 +50,11 @@ class _Request:
         self.expected = _expected(fields["tools"], fields["handoffs"], fields["output_schema"])
         self._limit = fields["model_settings"].max_tokens
         self._model, self._given, self._named = model, list(given), dict(named)
+        offered = [tool for tool in fields["tools"] if not hasattr(tool, _tools.ALIAS)]
+        if "tools" in named:
+            self._named["tools"] = offered
+        else:
+            self._given[_PARAMETERS.index("tools")] = offered
         if isinstance(model, OpenAIChatCompletionsModel) and "input" in named:
             self._named["input"] = _media.for_chat(named["input"])
         elif isinstance(model, OpenAIChatCompletionsModel):

@@ -36,6 +36,8 @@ from waypost.integrations.openai_agents import _agent_runs, _media
 from waypost.integrations.openai_agents._internals import agent_of_tool
 
 _REPLAYABLE = "_waypost_replayable"
+ALIAS = "_waypost_alias"
+"""Marks a tool under a former name, which is not offered to the model."""
 _ESCAPED = "_waypost_escaped"
 """Marks an error that came out of an inner tool, so the outer tool does not mistake it for bad arguments."""
 
@@ -80,6 +82,21 @@ def prepared(tool: Any) -> Any:
     if guardrails := tool.tool_output_guardrails:
         outer.tool_output_guardrails = [_with_notice_on_rejection(guardrail) for guardrail in guardrails]
     return outer
+
+
+def with_aliases(tools: list[Any]) -> list[Any]:
+    """Adds a copy of each renamed tool under each former name, for the calls that a model made before the rename."""
+    by_name = {tool.name: tool for tool in tools}
+    aliases = []
+    for tool in tools:
+        invoker = getattr(tool, "on_invoke_tool", None)
+        definition = invoker._definition if isinstance(invoker, _Invoker) else None
+        for name in definition.names[1:] if definition else ():
+            if by_name.setdefault(name, alias := copy.copy(tool)) is alias:
+                alias.name = name
+                setattr(alias, ALIAS, True)
+                aliases.append(alias)
+    return tools + aliases
 
 
 def _is_model(step: str) -> bool:

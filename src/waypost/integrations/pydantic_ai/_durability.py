@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic_ai import (
@@ -30,7 +31,7 @@ from waypost._policy.retries import Retry
 from waypost._runtime.extension import Caller, Inside, Sealed, current_place, report_model, sleep, spend, uuid
 from waypost.integrations.pydantic_ai import _losses, _turns
 from waypost.integrations.pydantic_ai._steps import Steps, policy
-from waypost.integrations.pydantic_ai._tools import Role, Rules, Tools
+from waypost.integrations.pydantic_ai._tools import ALIAS, Role, Rules, Tools
 
 
 class WaypostDurability(durable.BaseDurabilityCapability[AgentDepsT]):
@@ -153,6 +154,10 @@ class WaypostDurability(durable.BaseDurabilityCapability[AgentDepsT]):
                     f"The provider calls the MCPServerTool {tool.id} within a request, which may be sent twice. "
                     f"If that is safe, give WaypostDurability plain_tools={{{tool.id!r}: 'step'}}."
                 )
+        parameters = request_context.model_request_parameters
+        offered = [tool for tool in parameters.function_tools if ALIAS not in (tool.metadata or ())]
+        if len(offered) < len(parameters.function_tools):
+            request_context.model_request_parameters = replace(parameters, function_tools=offered)
         if _has_max_retries(request_context.model):
             request_context.model_settings = {**settings, "max_retries": 0}
         return await super().prepare_model_request(ctx, request_context)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from pydantic_ai import FunctionToolset, ModelRetry, RunContext, ToolFailed, ToolsetTool, WrapperToolset
@@ -15,6 +15,9 @@ from waypost.integrations.pydantic_ai import _losses
 from waypost.integrations.pydantic_ai._internals import function_schema, source_tool
 
 Role: TypeAlias = Literal["step", "workflow"]
+
+ALIAS = "waypost.alias"
+"""In the metadata of a tool under a former name, which is not offered to the model."""
 
 
 def _timeout(tool: ToolsetTool[Any]) -> float | None:
@@ -90,7 +93,12 @@ class Tools(WrapperToolset[Any]):
                     f"plain_tools= can make a step of {name} only in a FunctionToolset or MCPToolset that the agent "
                     "was built with. Move it to one, or declare it with @app.step."
                 )
-        return tools
+        aliases = {}
+        for tool in tools.values():  # for the calls that a model made before the tool was renamed
+            for former in getattr(_definition(function_schema(tool)), "names", ())[1:]:
+                metadata = {**(tool.tool_def.metadata or {}), ALIAS: True}
+                aliases[former] = replace(tool, tool_def=replace(tool.tool_def, name=former, metadata=metadata))
+        return tools | {former: alias for former, alias in aliases.items() if former not in tools}
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
