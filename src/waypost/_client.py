@@ -275,9 +275,20 @@ class Client:
         """Replays each unfinished run of `app` against its code, with no call executed and nothing written."""
         return deploys.check(self._store, app._home)
 
-    def upgrade(self, app: App, run_id: str, *, by: str | None = None, reason: str | None = None) -> Finding:
-        """Moves a run to the bundle and newest version in `app`, if it passes `check` with them."""
-        return deploys.upgrade(self._store, app._home, run_id, by, reason)
+    def upgrade(
+        self, app: App, run_id: str, *, strict: bool = True, by: str | None = None, reason: str | None = None
+    ) -> Finding:
+        """Moves a run to the bundle and newest version in `app`, if it passes `check` with them.
+
+        With `strict=False`, a run that is unverified is moved too.
+        """
+        return deploys.upgrade(self._store, app._home, run_id, by, reason, strict=strict)
+
+    def upgrade_all(
+        self, app: App, *, strict: bool = True, by: str | None = None, reason: str | None = None
+    ) -> builtins.list[Finding]:
+        """Tries `upgrade` on each unfinished run that has another version or bundle, and returns their findings."""
+        return deploys.upgrade_all(self._store, app._home, by, reason, strict=strict)
 
     def doctor(self) -> builtins.list[Symptom]:
         """Checks the database, its settings and every record's checksum, and finds runs that are stuck."""

@@ -131,7 +131,7 @@ def test_check_says_what_new_code_would_do_and_runs_and_writes_nothing(waiting, 
     send_go(waiting)
     waiting.edit(**change) if change else add_a_comment()
     before = waiting.dump(), notes("ran")
-    [finding] = waiting.waypost("check", "agent.py", "--json", exits=0 if verdict in ("ok", "unverified") else 1).json
+    [finding] = waiting.waypost("check", "agent.py", "--json", exits=0 if verdict == "ok" else 1).json
     assert (finding["run"], finding["verdict"]) == ("r", verdict)
     assert why in finding["why"]
     assert (waiting.dump(), notes("ran")) == before

@@ -1,5 +1,6 @@
 """Checking unfinished runs against new code, and moving a run to it."""
 
+import contextvars
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,10 +48,49 @@ def _copy(tx: Transaction, store: Store, run_id: str) -> tuple[Run, run_copies.R
     return reports.require(tx, store, run_id), run_copies.read(tx, run_id)
 
 
-def upgrade(store: Store, home: DeclaringApp, run_id: str, by: str | None, reason: str | None) -> Finding:
+def upgrade(
+    store: Store, home: DeclaringApp, run_id: str, by: str | None, reason: str | None, *, strict: bool
+) -> Finding:
+    finding = _upgrade(store, home, run_id, by, reason, strict)
+    if not passes(finding, strict):
+        hint = " To upgrade it all the same, give --no-strict (strict=False)." * (finding.verdict == "unverified")
+        raise UsageError(f"Run {run_id} was not upgraded ({finding.verdict}). {finding.why}{hint}")
+    return finding
+
+
+def upgrade_all(store: Store, home: DeclaringApp, by: str | None, reason: str | None, *, strict: bool) -> list[Finding]:
+    """Upgrades each unfinished run that is behind the code. One that cannot be moved does not stop the others."""
+    by, reason = decider("all", by), check_reason(reason)
+    current = {(name, found.version) for found in newest_workflows(home) for name in found.names}
+    bundle = stored_bundle(home)
+
+    def behind(tx: Transaction) -> list[Run]:
+        every = [run for status in _UNFINISHED for run in runs.newest(tx, status, None) if run.app == home.name]
+        return [r for r in every if (r.workflow, r.version) not in current or runs.input_of(tx, r.id)[1] != bundle]
+
+    def upgrade_one(run: Run) -> Finding:
+        try:
+            return _upgrade(store, home, run.id, by, reason, strict)
+        except UsageError as refusal:
+            return Finding(run.id, run.workflow, "refused", str(refusal))
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        ordered = sorted(store.read(behind), key=lambda run: run.id)
+        jobs = [pool.submit(contextvars.copy_context().run, upgrade_one, run) for run in ordered]  # with who is acting
+        return [job.result() for job in jobs]
+
+
+def passes(finding: Finding, strict: bool) -> bool:
+    return finding.ok or (finding.verdict == "unverified" and not strict)
+
+
+def _upgrade(
+    store: Store, home: DeclaringApp, run_id: str, by: str | None, reason: str | None, strict: bool
+) -> Finding:
+    """Moves the run if its finding passes."""
     by, reason = decider(run_id, by), check_reason(reason)
     run, rows = store.read(lambda tx: _copy(tx, store, run_id))
-    workflow = next((found for found in newest_workflows(home) if found.name == run.workflow), None)
+    workflow = next((found for found in newest_workflows(home) if run.workflow in found.names), None)
     if run.app != home.name or workflow is None:
         raise UsageError(f"Run {run_id} is of {run.workflow} in the app {run.app}, which this code does not declare.")
     if run.status in FINAL:
@@ -58,8 +98,8 @@ def upgrade(store: Store, home: DeclaringApp, run_id: str, by: str | None, reaso
     bundle = stored_bundle(home)
     with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
         finding = pool.submit(dry_runs.dry_run, home, workflow, run, rows, bundle).result()
-    if not finding.ok:
-        raise UsageError(f"Run {run_id} was not upgraded ({finding.verdict}). {finding.why}")
+    if not passes(finding, strict):
+        return finding
 
     deed = Deed("upgrade", run_id, by, reason=reason)
 

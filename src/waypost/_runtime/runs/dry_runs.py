@@ -36,13 +36,13 @@ class Finding:
     workflow: str
     verdict: str
     """One of `ok`, `unverified` (the dry run cannot tell), `diverged`, `undecodable`, `version_missing`,
-    `undo_missing`, `renamed` and `failed`.
+    `undo_missing`, `renamed`, `failed`, and `refused` (it cannot be upgraded now).
     """
     why: str = ""
 
     @property
     def ok(self) -> bool:
-        return self.verdict in ("ok", "unverified")
+        return self.verdict == "ok"
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
