@@ -119,6 +119,34 @@ def test_unfinished_runs_go_on_from_where_they_were(agent, client):
     assert books() == ["pay W2 50000", "undo W5", "quote W6", "pay W6 800", "pay W11 55000"]
 
 
+def test_unfinished_runs_go_on_after_renames_and_new_fields(restore):
+    old = restore("sqlite")
+    source = Path("agent.py").read_text()
+    for before, after in {
+        "    last_four: str\n": "    last_four: str\n    brand: str = ''\n",
+        "    scan: str\n": "    scan: str\n    rush: bool = False\n",
+        '"m-1"}': '"m-1", "tone": "kind"}',
+        "@app.step\ndef quote": "@app.step(name='price', formerly='quote')\ndef quote",
+        '@app.step(ignore=["nonce"])': "@app.step(name='repeat', formerly='echo', ignore=['nonce'])",
+        "@app.step(retries=0)": "@app.step(retries=0, ignore=['order'])",
+        "@app.effect(rejected_on": "@app.effect(name='tell', formerly='notify', rejected_on",
+        "@app.workflow\ndef refund": "@app.workflow(name='repay', formerly='refund')\ndef refund",
+        'look_up("W8")': 'look_up("another")',
+    }.items():
+        assert before in source
+        source = source.replace(before, after)
+    old.app.close()
+    exec(compile(source, "agent.py", "exec"), vars(agent := old))
+    with contextlib.closing(agent.app), waypost.Client(agent.app) as client:
+        client.approve("approval", 2)
+        client.send("message", "shipped", "by sea")
+        client.send("varied", "last", 1)
+        assert agent.refund.run("approval", "W2", 50000)[1] == "receipt of W2"
+        assert agent.shipping.resume("message") == "receipt of W4, by sea, by m-1"
+        assert agent.varied.run("varied", agent.EVERY_VALUE)["last"] == 1
+    assert books() == ["pay W2 50000"]
+
+
 def test_every_kind_of_value_and_call_replays(agent, client):
     client.send("varied", "last", 1)
     found = agent.varied.run("varied", agent.EVERY_VALUE)

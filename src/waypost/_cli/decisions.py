@@ -8,6 +8,7 @@ from waypost._cli.terminal import AsJson, By, CallNumber, Reason, RunId, StoreOp
 from waypost._client import Client
 from waypost._errors import UsageError
 from waypost._journal.explanation import CALL_AGAIN, MESSAGE_PLACEHOLDER, RESULT_PLACEHOLDER
+from waypost._journal.report import when_cancelled
 from waypost._values import codec, conversion
 
 Seen = Annotated[int | None, typer.Option(metavar="N", help="Refuse unless the call has had exactly N decisions.")]
@@ -146,8 +147,9 @@ def cancel(
     """End a run at its next call, and undo its open sagas."""
     with Client(store) as client:
         client.cancel(run_id, undo=not no_undo, by=by, reason=reason)
-        over = client.explain(run_id).status == "cancelled"
-        _confirm(client, run_id, f"Run {run_id} {'is cancelled' if over else 'ends when it is next driven'}.", as_json)
+        now = client.explain(run_id)
+        fate = "is cancelled" if now.status == "cancelled" else f"ends {when_cancelled(now._situation)}"
+        _confirm(client, run_id, f"Run {run_id} {fate}.", as_json)
 
 
 def rewind(
@@ -193,7 +195,7 @@ def _confirm(client: Client, run_id: str, done: str, as_json: bool) -> None:
     explanation = client.explain(run_id)
     if as_json:
         print_json(explanation.to_json())
-    commands = [] if explanation.verdict == "running" else explanation.next
+    commands = [] if explanation.verdict == "running" else explanation._situation.with_warnings(explanation.next)
     say("\n  ".join([f"{done} Next:" if commands else done, *commands]))
     if explanation._situation.is_fenced and explanation._situation.can_resume:
         say(CALL_AGAIN)

@@ -133,6 +133,7 @@ def of_situation(situation: Situation) -> dict[str, Any]:
         **of_run(run),
         "verdict": str(situation.verdict),
         "next": situation.next,
+        "warnings": situation.warnings,
         "why": detail.get("why"),
         "differences": detail.get("differences"),
         "result": display.shown(tree_of(run.outcome)) if run.status is Status.COMPLETED else None,

@@ -1,5 +1,6 @@
 """What the records say about a run: its verdict, and the commands that move it on."""
 
+import functools
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ RESULT_PLACEHOLDER = "<result as JSON>"
 MESSAGE_PLACEHOLDER = "<message as JSON>"
 CALL_AGAIN = "It goes on when the MCP client makes the same call again through the fence."
 
+_MOST_NAMED = 5
 _CHILD_ENDS = {State.DONE: Status.COMPLETED, State.FAILED: Status.FAILED, State.CANCELLED: Status.CANCELLED}
 
 
@@ -163,14 +165,17 @@ class Situation:
         detail = self.run.detail
         return min(detail["retry"]) if self.run.reason is Reason.STALE and "opt_out" in detail else None
 
+    def _effects_since(self, before: int | None) -> list[Call]:
+        """The effects that stand, and that a rewind to before this call would go back past."""
+        acts = [call for call in self.calls if call.is_own_act]
+        is_stale = self.run.reason is Reason.STALE
+        return [call for call in acts if before and (call.number >= before or (call.ledger.adrift and not is_stale))]
+
     def _ways_back(self) -> list[str]:
         before = self.way_back
-        if self.run.reason is Reason.STALE:
-            effects = [call for call in self.calls if call.is_own_act and before and call.number >= before]
-        elif before:
-            effects = [call for call in self.calls if call.is_own_act and (call.number >= before or call.ledger.adrift)]
-        else:
+        if not (before or self.run.reason is Reason.STALE):
             return []
+        effects = self._effects_since(before)
         ways = [["--undo"]] * all(call.ledger.has_undo for call in effects) + [["--allow-new"]] if effects else [[]]
         rewinds = [self.command("rewind", "--before", str(before), *way) for way in ways] if before else []
         return [*rewinds, self.command("cancel")]
@@ -196,6 +201,29 @@ class Situation:
             commands.append(self.command("upgrade", run_id=self.run.location.rpartition(":")[0], words=[self.root_id]))
         accept = [self.command("accept", "--call", str(self.acceptable))] if self.acceptable else []
         return commands + self._answers() + accept + self._ways_back()
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        """For each of the `decisions` that may repeat an effect, a sentence that says which."""
+        found, decisions = {}, self.decisions
+        for call in self.questions:
+            again = self._resolve_commands(call.number)[1]
+            found[again] = f"This repeats {call.name} (call {call.number}), if that did happen."
+        if holder := self.run.detail.get("holder"):
+            again = self._resolve_commands(holder[1], holder[0])[1]
+            found[again] = f"This repeats call {holder[1]} of run {holder[0]}, if that did happen."
+        if effects := self._effects_since(self.way_back):
+            names = ", ".join(f"{call.name} (call {call.number})" for call in effects[:_MOST_NAMED])
+            names += f" and {len(effects) - _MOST_NAMED} more (--dry-run lists them)" * (len(effects) > _MOST_NAMED)
+            rewind = functools.partial(self.command, "rewind", "--before", str(self.way_back))
+            found[rewind("--undo")] = f"This undoes {names}, which the run may then send again."
+            found[rewind("--allow-new")] = f"This may repeat {names}: a call with other arguments is sent as well."
+        return {command: text for command, text in found.items() if command in decisions}
+
+    def with_warnings(self, commands: Sequence[str]) -> list[str]:
+        """The commands as lines for a shell, each after a comment with its warning if it has one."""
+        warnings = self.warnings
+        return [line for each in commands for line in ([f"# {warnings[each]}", each] if each in warnings else [each])]
 
     @property
     def can_resume(self) -> bool:

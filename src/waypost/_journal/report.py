@@ -109,7 +109,8 @@ def advice(situation: Situation) -> str:
 
 def differences(situation: Situation) -> str:
     why = detail_of(situation)["why"]
-    return text([f"{why[0].upper()}{why[1:]}.", *_table(situation)])
+    note = detail_of(situation).get("note") if situation.run.reason is Reason.DIVERGED else None
+    return text([f"{why[0].upper()}{why[1:]}.", *_table(situation), *filter(None, [note])])
 
 
 def clock(seconds: float) -> str:
@@ -328,7 +329,14 @@ def _cause(situation: Situation) -> Iterator[str]:
         if later := [call.name for call in situation.calls if call.is_own_act and call.number > min(retry)]:
             yield f"What it did after the error stands, and is not done again: {', '.join(dict.fromkeys(later))}."
     if run.interrupt and situation.can_resume and run.reason is not Reason.PAUSED:
-        yield f"It is {'cancelled' if run.interrupt is Interrupt.CANCEL else 'paused'} when it is next driven."
+        is_cancel = run.interrupt is Interrupt.CANCEL
+        yield f"It is cancelled {when_cancelled(situation)}." if is_cancel else "It is paused when it is next driven."
+
+
+def when_cancelled(situation: Situation) -> str:
+    if held := situation.questions + ([situation.failed_undo] if situation.failed_undo else []):
+        return f"only after call {held[0].number} ({held[0].name}) has been resolved and the run is driven again"
+    return "when it is next driven"
 
 
 def _advice_on(error: bytes | None) -> list[str]:
@@ -344,7 +352,7 @@ def _next(situation: Situation) -> Iterator[str]:
         return
     if decisions := situation.decisions:
         yield "Choose:"
-        yield from indented(decisions[:_COMMANDS_SHOWN])
+        yield from indented(situation.with_warnings(decisions[:_COMMANDS_SHOWN]))
     if situation.can_resume and situation.is_fenced:
         yield CALL_AGAIN
     elif situation.can_resume:

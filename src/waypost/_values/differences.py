@@ -9,7 +9,8 @@ A patch is a list whose first item names its form:
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from hashlib import blake2b
 from typing import Any, TypeAlias
 
 from waypost._values import credentials
@@ -20,20 +21,83 @@ Patch: TypeAlias = list[Any]
 
 _ABSENT: Any = object()
 _LOOKAHEAD_ITEMS = 256
+_MOST_OUTLINED = 64
+_LEAD_CHARACTERS = 20
 
 
 def in_words(old: Tree, new: Tree) -> Iterator[str]:
     """Yields a sentence for each difference, such as `result.total was 3 and is now 4`, with credentials masked."""
-    return _between(old, new, credentials.masked(old), credentials.masked(new), "result")
+    for path, was, now, is_hidden in _between(old, new, credentials.masked(old), credentials.masked(new), "result"):
+        yield f"{path} has changed" if is_hidden else f"{path} was {_shown(was)} and is now {_shown(now)}"
 
 
-def _between(old: Tree, new: Tree, old_shown: Tree, new_shown: Tree, path: str) -> Iterator[str]:
+def in_cells(old: Tree, new: Tree, name: str, scrub: Callable[[str], str]) -> Iterator[tuple[str, str, str]]:
+    """Yields the path and both sides of each difference in the argument `name`, with credentials masked."""
+    for path, was, now, _ in _between(old, new, credentials.masked(old, name), credentials.masked(new, name), name):
+        if type(was) is str and type(now) is str:
+            was, now = scrub(was), scrub(now)
+            unequal = (at for at, (one, other) in enumerate(zip(was, now, strict=False)) if one != other)
+            start = next(unequal, min(len(was), len(now))) - _LEAD_CHARACTERS
+            if start > _LEAD_CHARACTERS and not was.startswith("{"):  # JSON is masked only when it is whole
+                was, now = f"…{was[start:]}", f"…{now[start:]}"
+        cells = _cell(was, scrub), _cell(now, scrub)
+        yield path, cells[0], cells[1] if cells[0] != cells[1] else _unseen(now)
+
+
+def outline(tree: Tree, name: str) -> dict[str, str]:
+    """A short digest for each part of an argument, by path. A large argument is divided less finely."""
+    return {path: _short(part) for path, part in _divided(credentials.masked(tree, name), name).items()}
+
+
+def against_outline(
+    old: dict[str, str], new: Tree, name: str, scrub: Callable[[str], str]
+) -> Iterator[tuple[str, str, str]]:
+    """Like `in_cells`, for an old argument of which only the outline is known."""
+    parts = _divided(credentials.masked(new, name), name)
+    for path in old | parts:
+        if path not in parts:
+            yield path, "(a value)", "absent"
+        elif old.get(path) != _short(parts[path]):
+            yield path, "(another value)" if path in old else "absent", _cell(parts[path], scrub)
+
+
+def _divided(tree: Tree, name: str) -> dict[str, Tree]:
+    level = {name: tree}
+    while True:
+        finer = {path + at: part for path, each in level.items() for at, part in (_parts(each) or {"": each}).items()}
+        if len(finer) > _MOST_OUTLINED or finer.keys() == level.keys():
+            return level
+        level = finer
+
+
+def _short(tree: Tree) -> str:
+    return blake2b(serialise(tree), digest_size=4).hexdigest()
+
+
+def _is_conversation(tree: Tree) -> bool:
+    return _shape(tree) == ("custom", "Conversation") and type(tree["v"]) is dict and "head" in tree["v"]
+
+
+def _cell(tree: Tree, scrub: Callable[[str], str]) -> str:
+    if _is_conversation(tree):  # its tree is only a position in a log
+        return f"a conversation up to message {tree['v']['length']}"
+    return "absent" if tree is _ABSENT else excerpt(tree, scrub=scrub)
+
+
+def _unseen(tree: Tree) -> str:
+    return "(its messages or settings differ)" if _is_conversation(tree) else "(differs in a part that is not shown)"
+
+
+def _between(
+    old: Tree, new: Tree, old_shown: Tree, new_shown: Tree, path: str
+) -> Iterator[tuple[str, Tree, Tree, bool]]:
+    """Yields each difference's path, its two masked sides, and whether only their masked parts differ."""
     if old is not _ABSENT and new is not _ABSENT and serialise(old) == serialise(new):
         return
     old_parts, new_parts = _parts(old_shown), _parts(new_shown)
     if old_parts is None or new_parts is None or _shape(old) != _shape(new):
         is_hidden = old_shown == new_shown and (old_shown, new_shown) != (old, new)
-        yield f"{path} has changed" if is_hidden else f"{path} was {_shown(old_shown)} and is now {_shown(new_shown)}"
+        yield path, old_shown, new_shown, is_hidden
         return
     every = _parts(old) or {}, _parts(new) or {}, old_parts, new_parts
     for label in old_parts | new_parts:
@@ -56,6 +120,8 @@ def _parts(tree: Tree) -> dict[str, Tree] | None:
         return None
     if "$" not in tree:
         return {f"[{key!r}]": item for key, item in tree.items()}
+    if tree["$"] == "tuple":
+        return _parts(tree["v"])
     if tree["$"] == "object":
         return {f".{name}": item for name, item in (tree["v"] | tree.get("others", {})).items()}
     return None

@@ -112,7 +112,11 @@ async def clear(
                     execution.changed.notify()
                     continue
             if stalled:
-                await execution.block(driver, Reason.DIVERGED, explain(stalled))
+                recorded = execution.read(lambda tx: calls.load(tx, execution.run_id, large_results=False))
+                with execution.lock:
+                    unclaimed = list(execution.replay.unclaimed.values())
+                detail = divergence.with_reruns(explain(stalled), unclaimed, recorded)
+                await execution.block(driver, Reason.DIVERGED, detail)
             await idle.tick(driver, seen)
 
 

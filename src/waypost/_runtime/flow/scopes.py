@@ -110,7 +110,8 @@ async def run_child(
         return await claims.replayed(driver, caller, codec, call)
     if call is None:
         call = request.call(0, State.RUNNING, execution.environment.now())
-        call.compared, call.args = blobs.pack(fingerprint.arguments), blobs.pack({"version": workflow.version})
+        call.compared = blobs.pack(fingerprint.arguments)
+        call.args = blobs.pack({"version": workflow.version} | divergence.particulars(fingerprint))
         with execution.in_flight:
             await execution.write(driver, functools.partial(_start, execution.lease, call), f"the start of {call.name}")
     version = blobs.unpack(call.args or b"")["version"]
