@@ -323,7 +323,7 @@ def test_a_check_runs_no_node_and_writes_nothing(sync_project):
     write(sync_project, invoking_twice)
     sync_project.waits()
     before = sync_project.dump()
-    (finding,) = sync_project.waypost("check", "agent.py", "--json").json
+    (finding,) = sync_project.waypost("check", "agent.py", "--json", exits=1).json
     assert "the next node of graph:LangGraph" in finding["why"]
     assert (finding["verdict"], sync_project.dump(), len(notes("thought"))) == ("unverified", before, 2)
 

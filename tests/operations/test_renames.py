@@ -246,3 +246,34 @@ def test_a_class_may_move_out_of_a_module_that_is_still_loaded(deploys):
     deploys.waits(reading(deploys, int, 5))
     assert not hasattr(sys.modules[__name__], "Order")
     assert deploys.finish(reading(deploys, int, module="shop.models")) == 5
+
+
+def test_a_renamed_step_keeps_its_decision_under_a_new_prompt(deploys):
+    def program(prompt, **options):
+        app = deploys.new()
+        ask = app.step(lambda chat, system: deploys.done.append(system) or system, **options)
+
+        @app.workflow
+        def main():
+            chat = waypost.Conversation("openai-chat")
+            chat.append({"role": "user", "content": "Hi"})
+            return [ask(chat, prompt), waypost.receive_sync("go")][0]
+
+        return main
+
+    deploys.waits(program("Be kind.", name="ask"))
+    deploys.waits(program("Be brief.", name="decide", formerly="ask"))
+    assert deploys.finish(program("Be brief.", name="decide", formerly="ask")) == "Be kind."
+    assert deploys.done == ["Be kind."]
+
+
+def test_an_approved_effect_gets_its_credential_after_the_class_that_holds_it_gains_a_field(deploys):
+    def program(*added):
+        cls = order_class(("api_key", str, ""), *added)
+        return paying(deploys, lambda pay: pay(cls(api_key="abcdefgh12345678")), cls, needs_approval=True)
+
+    deploys.waits(program())
+    with deploys.client() as client:
+        client.approve("r", call=1)
+    deploys.finish(program(("rush", bool, False)))
+    assert [(order.api_key, order.rush) for order in deploys.done] == [("abcdefgh12345678", False)]

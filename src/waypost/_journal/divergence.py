@@ -107,7 +107,9 @@ def _detailed(row: dict[str, Any], call: Call, requested: Fingerprint) -> list[d
     with contextlib.suppress(Undecodable, Unstorable, LookupError):
         if found := list(itertools.islice(_fields(name, call, requested), _MOST_FIELDS)):
             return found
-    return [row if old != new else _row(name, old, "(differs in a part that is not shown)")]
+    return [
+        row if old != new or name in requested.sensitive else _row(name, old, "(differs in a part that is not shown)")
+    ]
 
 
 def _fields(name: str, call: Call, requested: Fingerprint) -> Iterator[dict[str, Any]]:

@@ -55,7 +55,7 @@ def outline(store: Store, run_id: str, shown: pages.Shown) -> dict[str, Any]:
     def look(tx: Transaction) -> dict[str, Any]:
         situation = reports.outline(tx, store, run_id)
         found = documents.of_situation(situation) | pages.input_of(tx, situation.root_id)
-        del found["next"]
+        del found["next"], found["warnings"]
         return found | {
             "interrupt": situation.run.interrupt and str(situation.run.interrupt),
             "events": pages.events_of(tx, situation.root_id),

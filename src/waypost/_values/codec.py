@@ -1,16 +1,18 @@
 """`Codec`, through which the engine stores, reads and compares all values."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias
 
 from waypost._errors import Undecodable, Unstorable, UsageError
 from waypost._values import blobs, conversion, credentials, differences, display, failures, secrets
+from waypost._values.added_fields import Defaults
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog
 from waypost._values.decoding import from_tree
@@ -63,6 +65,8 @@ class Offer:
     tree: Tree
     is_kept: bool = False
     """Whether the credential may be needed after the effect has happened, so that it must be stored after all."""
+    older_digests: Callable[[], Iterable[str]] = field(default=tuple, compare=False)
+    """Gives the digests that the argument may have had before its classes gained fields."""
 
     def is_like(self, other: "Offer | None") -> bool:
         return other is not None and other.digest == self.digest
@@ -84,8 +88,10 @@ def _restored(tree: Tree, name: str, live: Any) -> Tree:
     If `live` is not the matching Offer, the result is still tagged as withheld.
     """
     if (tag := _tag(tree)) == credentials.WITHHELD:
-        fits = isinstance(live, Offer) and "salt" in tree
-        return live.tree if fits and credentials.salted(live.digest, tree["salt"]) == tree["digest"] else tree
+        if not (isinstance(live, Offer) and "salt" in tree):
+            return tree
+        digests = itertools.chain([live.digest], live.older_digests())
+        return live.tree if any(credentials.salted(each, tree["salt"]) == tree["digest"] for each in digests) else tree
     if tag != "json" or "over" not in tree:
         return tree
     if _tag(real := _restored(tree["over"], name, live)) == credentials.WITHHELD:
@@ -294,9 +300,14 @@ class Codec:
         if secrets.is_secret(value) or not self.credentials_in(name, value):
             return None
         try:
-            return Offer(self.digest({name: value}), to_tree(value, self.catalog, name))
+            digest, tree = self.digest({name: value}), to_tree(value, self.catalog, name)
         except Unstorable:  # storing the arguments will report this error
             return None
+        return Offer(digest, tree, older_digests=functools.partial(self._older_digests, name, tree))
+
+    def _older_digests(self, name: str, tree: Tree) -> Iterator[str]:
+        defaults = Defaults(values := {name: from_tree(tree, self.catalog)}, self.catalog)
+        yield from (self.fingerprint(values, select=defaults.without(shape)).digest for shape in defaults.shapes())
 
     def differences(self, old: Any, new: Any) -> list[str]:
         trees = [to_tree(value, self.catalog, "result", Purpose.COMPARISON) for value in (old, new)]

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from waypost._values import credentials
 from waypost._values.blobs import Tree, serialise
 from waypost._values.display import excerpt
+from waypost._values.secrets import MASK
 
 Patch: TypeAlias = list[Any]
 
@@ -41,7 +42,7 @@ def in_cells(old: Tree, new: Tree, name: str, scrub: Callable[[str], str]) -> It
             if start > _LEAD_CHARACTERS and not was.startswith("{"):  # JSON is masked only when it is whole
                 was, now = f"…{was[start:]}", f"…{now[start:]}"
         cells = _cell(was, scrub), _cell(now, scrub)
-        yield path, cells[0], cells[1] if cells[0] != cells[1] else _unseen(now)
+        yield path, cells[0], cells[1] if cells[0] != cells[1] or now == MASK else _unseen(now)
 
 
 def outline(tree: Tree, name: str) -> dict[str, str]:

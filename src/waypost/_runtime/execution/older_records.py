@@ -55,6 +55,14 @@ def claim(replay: Replay, request: Request, fingerprint: Fingerprint, salt: str)
     return call or replay.claim(request)
 
 
+def names_of(request: Request, fingerprint: Fingerprint) -> list[str]:
+    """The request's name, and then its former names."""
+    owner = fingerprint.origin and fingerprint.origin[2]
+    if owner and request.name in (owner.name, f"{owner.name}.unchanged"):
+        return [name + request.name.removeprefix(owner.name) for name in owner.names]
+    return [request.name]
+
+
 def identities(replay: Replay, definition: Definition, digest: str) -> set[tuple[str, str]]:
     """The names and digests under which the run is known to have recorded a call."""
     found = _learnt[replay].identities.get((definition.name, digest), ()) if replay in _learnt else ()
@@ -101,9 +109,7 @@ class _Search:
     def __init__(self, replay: Replay, request: Request, fingerprint: Fingerprint, salt: str) -> None:
         self._replay, self._request, self._fingerprint, self._salt = replay, request, fingerprint, salt
         self._codec, self._values, self._owner = cast(Origin, fingerprint.origin)
-        self._names = [request.name]
-        if (owner := self._owner) and request.name in (owner.name, f"{owner.name}.unchanged"):
-            self._names = [name + request.name.removeprefix(owner.name) for name in owner.names]
+        self._names = names_of(request, fingerprint)
 
     def best(self) -> Call | None:
         replay, request = self._replay, self._request

@@ -16,6 +16,7 @@ from waypost._journal.states import Kind, State, Status
 from waypost._policy import prompts
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import Driver, holds_up_a_loop
+from waypost._runtime.execution import older_records
 from waypost._runtime.execution.execution import Execution, IdleTimer
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls, runs
@@ -40,15 +41,15 @@ async def keep(
 
     `continues` says that the request is its caller's previous one with only the results of tools added.
     """
-    replay, own = execution.replay, (request.scope, request.name, request.digest)
+    replay, names = execution.replay, older_records.names_of(request, fingerprint)
     transcript = next((name for name in fingerprint.arguments if isinstance(arguments.get(name), Transcript)), None)
     if not (transcript or continues or replay.kept):
         return
 
     def find() -> Call | None:
         if transcript:
-            point = request.scope, request.name, transcript, fingerprint.arguments[transcript][0]
-            found = replay.under(_points, point)
+            point = transcript, fingerprint.arguments[transcript][0]
+            found = [call for name in names for call in replay.under(_points, (request.scope, name, *point))]
             found = [call for call in found if prompts.differ_only_in_prompt(_of(call.compared), fingerprint.arguments)]
         else:
             found = replay.under(_points, (request.scope, request.name, request.after)) if continues else []
@@ -56,9 +57,10 @@ async def keep(
         return _single(request, found)
 
     with execution.lock:
-        if replay.has(request.scope, Kind.STEP, request.name, request.digest):
+        if any(replay.has(request.scope, Kind.STEP, name, request.digest) for name in names):
             return
-        taken, call = replay.kept.get(own), find()
+        taken = next(filter(None, (replay.kept.get((request.scope, name, request.digest)) for name in names)), None)
+        call = find()
     if taken:
         await start_over(driver, execution, lambda tx: _note(tx, execution, taken, ""))
     # After a crash, a task may have no record where its sibling has one. So give the sibling time to claim it.
@@ -78,7 +80,7 @@ async def keep(
         replay.relied_before = max(replay.relied_before, call.number)
     if _kept_for(kept) != (digest := request.digest):
         execution.write_later(lambda tx: _note(tx, execution, kept, digest))
-    request.digest, request.twin = kept.digest, kept.twin
+    request.name, request.digest, request.twin = kept.name, kept.digest, kept.twin
 
 
 async def start_over(driver: Driver, execution: Execution, correction: Work[object]) -> NoReturn:
