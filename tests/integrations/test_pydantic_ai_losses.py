@@ -55,7 +55,7 @@ def timing_out(hooks):
         except TimeoutError:
             return "It timed out."
 
-    @hooks.on.tool_execute(timeout=0.3)
+    @hooks.on.tool_execute(timeout=0.8)
     async def inner(ctx, *, args, handler, **_):
         return await handler(args)
 

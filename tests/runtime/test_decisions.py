@@ -137,14 +137,18 @@ def test_a_longer_prompt_moves_no_summary(desk):
 
 
 @pytest.mark.parametrize(
-    "edit",
-    [{"question": "Refund W2."}, {"options": {"model": "large", "order": "W2"}}, EDITS["a read's parameter"]],
+    ("edit", "report"),
+    [
+        ({"question": "Refund W2."}, r'Message 1 of a conversation differs: .*"Refund W1." and is now "Refund W2."'),
+        ({"options": {"model": "large", "order": "W2"}}, r"think .* ran again .*\(order\)"),
+        (EDITS["a read's parameter"], "Message 3 of a conversation differs: .*late.*delivered"),
+    ],
     ids=["the user's message", "an argument that is no prompt", "a result of a step that ran again"],
 )
-def test_another_input_is_asked_about_again_and_its_other_mail_is_not_sent(desk, edit):
+def test_another_input_is_asked_about_again_and_its_other_mail_is_not_sent(desk, edit, report):
     desk.waits(Code())
     desk.status = "delivered"
-    with pytest.raises(waypost.RunBlocked, match="diverged"):
+    with pytest.raises(waypost.RunBlocked, match=report):
         desk.run(Code(**edit))
     assert len(notes("windows")) > 3
     assert notes("mails") == ["answer 2"]

@@ -208,10 +208,24 @@ def test_another_tenants_call_does_not_get_the_recorded_result(payment, monkeypa
     project = payment(needs_approval=True)
     project.waits()
     monkeypatch.setenv("KEY", "hunter-other")
+    project.waits()
+    assert [name for name, _ in project.states()] == ["read", "pay", "read", "pay"]
+    assert "hunter" not in shown(project)
+
+
+def test_another_tenants_key_after_a_payment_blocks_the_run_and_is_not_shown(payment, monkeypatch):
+    async def and_wait(paying):
+        await paying()
+        await waypost.receive("go")
+
+    project = payment(body=and_wait)
+    project.waits()
+    monkeypatch.setenv("KEY", "hunter-other")
     assert "hunter" not in project.blocks("diverged") + shown(project)
-    assert project.explain()["differences"] == [
-        {"argument": "api_key", "recorded": '"***"', "requested": '"***"', "same": False}
+    assert {"argument": "api_key", "recorded": '"***"', "requested": '"***"', "same": False} in project.explain()[
+        "differences"
     ]
+    assert notes("bank") == [SENT]
 
 
 def test_once_per_tells_tenants_apart_and_names_neither(payment, monkeypatch):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from waypost._errors import Conflict, Undecodable, UsageError
 from waypost._journal.states import Reason, State
-from waypost._runtime.extension import BLOCKING, Caller, Execution, newest_seen
+from waypost._runtime.extension import BLOCKING, Caller, Execution, newest_seen, note_changed_message
 from waypost._store.interface import Work
 from waypost._store.tables import calls, conversations
 from waypost._store.tables.conversations import Entry
@@ -105,6 +105,8 @@ class Log:
             (stored,) = self.read(execution, entry.position, entry.position + 1, keep=False)
             if stands_for(stored):
                 self.reworded[entry.position], entry = entry.text, stored
+            else:
+                note_changed_message(execution, entry.position, stored.text, entry.text)
         if recorded != entry.head:
             after = self._after(caller)
             if recorded:

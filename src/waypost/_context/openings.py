@@ -13,7 +13,15 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from waypost._context import formats, logs
-from waypost._runtime.extension import BLOCKING, Caller, Execution, lane, recorded_points, start_over
+from waypost._runtime.extension import (
+    BLOCKING,
+    Caller,
+    Execution,
+    lane,
+    note_changed_message,
+    recorded_points,
+    start_over,
+)
 from waypost._store.interface import Transaction
 from waypost._store.tables import conversations
 from waypost._store.tables.conversations import Header
@@ -84,6 +92,8 @@ def recognise(caller: Caller, place: Place, format: str, opening: Opening) -> tu
         is_used, own = bool(own), _comparable(own, format, opening)
         log = _own(own, opening) or _moved(caller, found, place, own, format, opening)
         if log is None:
+            if own and (old := own[0].opening.first) and opening.first not in (None, old):
+                note_changed_message(execution, len(opening.system), old, opening.first or b"")
             return place.spare_key if is_used else place.key, False
         taker, _ = found.takers.setdefault(log.key, (place, opening))
         if taker != place and log.opening != opening:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from waypost._errors import Undecodable, Unstorable
@@ -66,6 +66,13 @@ def with_reruns(detail: dict[str, Any], unclaimed: Iterable[Call], recorded: Seq
             )
             return detail | {"note": note}
     return detail
+
+
+def of_message(position: int, old: bytes, new: bytes, scrub: Callable[[str], str]) -> str:
+    """A sentence on how a conversation's message differs from the stored one. Each is given as JSON."""
+    change = next(differences.in_cells(blobs.parse(old), blobs.parse(new), "message", scrub), None)
+    how = ": {} was {} and is now {}".format(*change) if change else " in the order of its fields"
+    return f"Message {position} of a conversation differs{how}."
 
 
 def particulars(fingerprint: Fingerprint) -> dict[str, Any]:

@@ -144,6 +144,8 @@ class Replay:
         """The highest number among the calls that were handed over out of line, or are new."""
         self.relied_before = 0
         """A decision has been kept that may rest on any read below this number, even on one that stays unclaimed."""
+        self.changed_message = ""
+        """For the report of a divergence: the first message of a conversation that differs from the stored one."""
         self.kept: dict[tuple[str, str, str], Call] = {}
         """By their scope, name and digest, the decisions that a request with other arguments has claimed."""
         self._strict = True

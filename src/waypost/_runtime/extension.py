@@ -17,6 +17,7 @@ Of an `Execution`, code outside the engine uses only the members in `EXECUTION_M
 from collections.abc import Callable
 from typing import Any
 
+from waypost._journal import divergence
 from waypost._journal.records import LAST_NUMBER
 from waypost._journal.replay import Request
 from waypost._journal.states import Kind
@@ -109,6 +110,7 @@ __all__ = [
     "lost_results",
     "move_to",
     "newest_seen",
+    "note_changed_message",
     "perform",
     "premises",
     "prepared",
@@ -182,6 +184,12 @@ def recorded_points(caller: Caller) -> set[int]:
     with caller.execution.lock:
         replay = caller.execution.replay
         return replay.points_in(caller.scope) if replay.unclaimed else set()
+
+
+def note_changed_message(execution: Execution, position: int, old: bytes, new: bytes) -> None:
+    """Has the report of a later divergence name this message, unless it names an earlier one."""
+    replay, scrub = execution.replay, execution.home.codec.scrubber.text
+    replay.changed_message = replay.changed_message or divergence.of_message(position, old, new, scrub)
 
 
 def newest_seen(execution: Execution) -> int:

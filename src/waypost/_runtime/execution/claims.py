@@ -116,6 +116,8 @@ async def clear(
                 with execution.lock:
                     unclaimed = list(execution.replay.unclaimed.values())
                 detail = divergence.with_reruns(explain(stalled), unclaimed, recorded)
+                if changed := execution.replay.changed_message:
+                    detail["note"] = f"{changed} {detail.get('note', '')}".strip()
                 await execution.block(driver, Reason.DIVERGED, detail)
             await idle.tick(driver, seen)
 

@@ -99,7 +99,8 @@ def send(request: Request, site: Here, id: str) -> Response:
 def cancel(request: Request, site: Here, id: str) -> Response:
     site.client.cancel(id, undo="no_undo" not in (form := Form(request)).fields, reason=form.reason)
     is_over = site.client.outline(id)["status"] == "cancelled"
-    return form.done(f"Run {id} {'is cancelled' if is_over else 'ends when it is next driven'}.", "runs", id)
+    later = "ends when it is next driven, once none of its effects is in doubt"
+    return form.done(f"Run {id} {'is cancelled' if is_over else later}.", "runs", id)
 
 
 @routes.post("/runs/{id}/pause", "operator")
