@@ -55,11 +55,13 @@ from waypost._values.secrets import Secret
 
 # What not every program needs is loaded on first use.
 if _typing.TYPE_CHECKING:
+    from waypost._app.replays import Replayed
     from waypost._app.services import Maintainer, Worker
     from waypost._client import Client
     from waypost._memory.facts import Fact
     from waypost._memory.memory import Memory
     from waypost._operations.audit_log import AuditEntry
+    from waypost._operations.diffs import Diff
     from waypost._operations.encryption import KeyStatus, Resealed
     from waypost._operations.events import Events
     from waypost._operations.explain import Explanation
@@ -108,6 +110,8 @@ else:
         "loop_sync": "waypost._runtime.flow.loops",
         "first": "waypost._runtime.flow.races",
         "first_sync": "waypost._runtime.flow.races",
+        "Diff": "waypost._operations.diffs",
+        "Replayed": "waypost._app.replays",
         "Finding": "waypost._runtime.runs.dry_runs",
         "Symptom": "waypost._operations.health",
         "RunSummary": "waypost._operations.pages",
@@ -165,6 +169,7 @@ __all__ = [
     "Contract",
     "Conversation",
     "Denied",
+    "Diff",
     "Disagreement",
     "Done",
     "Effect",
@@ -198,6 +203,7 @@ __all__ = [
     "Pruned",
     "Rejected",
     "ReplayFilter",
+    "Replayed",
     "Resealed",
     "Resolver",
     "Retention",

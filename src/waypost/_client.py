@@ -6,11 +6,12 @@ for an operation that needs views, memory or the app's code.
 
 import builtins
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
-from waypost._app import deploys, operations
+from waypost._app import deploys, forks, operations, replays
 from waypost._app.app import App
+from waypost._app.replays import Replayed
 from waypost._errors import UsageError
 from waypost._journal import briefs
 from waypost._memory import admin
@@ -21,6 +22,7 @@ from waypost._operations import (
     control,
     conversations,
     decisions,
+    diffs,
     encryption,
     explain,
     health,
@@ -30,6 +32,7 @@ from waypost._operations import (
     tokens,
 )
 from waypost._operations.audit_log import AuditEntry
+from waypost._operations.diffs import Diff
 from waypost._operations.encryption import KeyStatus, Progress, Resealed
 from waypost._operations.events import Events
 from waypost._operations.explain import Explanation
@@ -41,7 +44,10 @@ from waypost._operations.tokens import Token
 from waypost._policy.durations import Duration
 from waypost._policy.retention import Retention
 from waypost._runtime import sandboxes
+from waypost._runtime.drivers import BLOCKING
+from waypost._runtime.effects import fakes
 from waypost._runtime.environment import Environment
+from waypost._runtime.execution import context
 from waypost._runtime.runs.dry_runs import Finding
 from waypost._store import addresses
 from waypost._store.store import Store
@@ -211,6 +217,10 @@ class Client:
         With `call`, the message is refused unless that call still waits for it. A later `receive` then cannot mistake
         it for its own answer.
         """
+        if (here := context.place.get()) and here.execution.fork:
+            if not decisions.was_sent(self._store, run_id, topic, id):
+                BLOCKING.run(fakes.hold_back_unrecorded(BLOCKING, here, f"sent run {run_id} a message on {topic}"))
+            return False
         return decisions.send(self._store, run_id, topic, value, id, call)
 
     def pause(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:
@@ -464,6 +474,60 @@ class Client:
         """Keeps two records from ever being in one entity."""
         return operations.relate_records(self._store, identity, (first, second), by, reason, is_same=False)
 
+    # Forks and replays
+
+    def fork(
+        self,
+        app: App,
+        run_id: str,
+        *,
+        id: str,
+        before: str | int | None = None,
+        bundle: Mapping[str, Any] | None = None,
+        replace: Mapping[int, Any] | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> str:
+        """Queues a new run with the records of an old one, and returns its `id`. The new run sends nothing.
+
+        Its steps run again from the call `before`, which is a number or a name. `replace` gives calls other results,
+        and `bundle` changes entries of the bundle. A worker drives it, as does `workflow.resume(id)`.
+        """
+        forks.fork(
+            self._store, app._home, run_id, id, before, bundle=bundle, replacements=replace, by=by, reason=reason
+        )
+        return id
+
+    def diff(self, first: str, second: str) -> Diff:
+        """Sets two runs side by side."""
+        return diffs.diff(self._store, first, second)
+
+    def replay(
+        self,
+        app: App,
+        *,
+        last: int | None = None,
+        status: str | None = None,
+        workflow: str | None = None,
+        live: str | Sequence[str] = (),
+        bundle: Mapping[str, Any] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> builtins.list[Replayed]:
+        """Replays copies of the app's finished runs, newest first, and says of each whether it would differ.
+
+        It sends nothing, and with no `live` step it runs none. `progress` gets the runs done and their total.
+        """
+        return replays.replay(
+            self._store,
+            app._home,
+            last=last,
+            status=status,
+            workflow=workflow,
+            live=live,
+            bundle=bundle,
+            progress=progress,
+        )
+
     # Retention, backups and keys
 
     def prune(self, retention: Retention, *, app: str | None = None, dry_run: bool = False) -> Pruned:
@@ -474,9 +538,9 @@ class Client:
         """Copies a snapshot of a SQLite store to a new file."""
         backups.back_up(self._store, to)
 
-    def export(self, to: backups.File | BinaryIO) -> int:
-        """Writes a snapshot of the store as JSON Lines. Returns the number of runs."""
-        return backups.export(self._store, to)
+    def export(self, to: backups.File | BinaryIO, *, run: str | None = None) -> int:
+        """Writes a snapshot of the store, or of one `run`, as JSON Lines. Returns the number of runs."""
+        return backups.export(self._store, to) if run is None else backups.export_run(self._store, run, to)
 
     @staticmethod
     def import_(

@@ -131,6 +131,7 @@ def effect(definition: EffectDefinition) -> Any:
         _decorator_for(definition.set_guard),
         undo,
     )
+    handle.fake = _decorator_for(definition.set_fake)
     handle.undo.lookup = _decorator_for(set_undo_lookup)
     if definition.standalone:
         definition.alone = WorkflowDefinition(

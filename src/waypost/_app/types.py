@@ -108,6 +108,9 @@ class Effect(_Function[P, R_co], Protocol[P, R_co]):
     def guard(self, function: F, /) -> F:
         """Declares a check that runs last before the effect is sent, and stops it by raising."""
 
+    def fake(self, function: F, /) -> F:
+        """Declares what a fork or a replay gets in place of sending the effect, if no equal call is on record."""
+
     @property
     def undo(self) -> _Undo:
         """Declares the function that undoes the effect. It may also take a parameter `result`."""

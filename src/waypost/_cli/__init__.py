@@ -49,6 +49,11 @@ _TASKS = {
         "check": "deploys.check",
         "upgrade": "deploys.upgrade",
     },
+    "Try changes on past runs": {
+        "fork": "forks.fork",
+        "diff": "forks.diff",
+        "replay": "forks.replay",
+    },
     "Views, memory and MCP": {
         "views": "views.views.commands",
         "identity": "views.identity.commands",

@@ -29,9 +29,13 @@ def list_runs(
         say("There are no such runs." if status or needs_person else "There are no runs.")
     else:
         rows = [
-            (r.run, r.workflow, r.status, r.reason or "", r.updated_at[:19].replace("T", " "), _need(r)) for r in runs
+            (r.run, _what(r), r.status, r.reason or "", r.updated_at[:19].replace("T", " "), _need(r)) for r in runs
         ]
         print_table(("RUN", "WORKFLOW", "STATUS", "REASON", "UPDATED (UTC)", "NEEDS"), rows)
+
+
+def _what(run: RunSummary) -> str:
+    return f"{run.workflow} (fork of {run.fork_of})" if run.fork_of else run.workflow
 
 
 def _need(run: RunSummary) -> str:

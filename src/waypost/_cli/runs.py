@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -48,6 +48,11 @@ def run(
         arguments = None
     else:
         arguments = loaded.arguments(parsed, f"Run {run_id} is new, and --input" if given is None else "--input")
+    drive(loaded, run_id, arguments, parsed, stdout)
+
+
+def drive(loaded: _loading.Target, run_id: str, arguments: dict[str, Any] | None, parsed: Any, stdout: TextIO) -> None:
+    """Drives a run, and prints its result or exits with the code for its status."""
     signals = catch_signals()
     try:
         loaded.run(run_id, arguments, parsed)

@@ -98,11 +98,13 @@ def backup(to: Annotated[str, typer.Argument(metavar="FILE", help="A new file.")
 
 
 def export(
-    to: Annotated[str, typer.Argument(metavar="FILE", help="A new file, or - for stdout.")], store: StoreOption = None
+    to: Annotated[str, typer.Argument(metavar="FILE", help="A new file, or - for stdout.")],
+    run: Annotated[str | None, typer.Option("--run", metavar="RUN", help="Only this run, for a test.")] = None,
+    store: StoreOption = None,
 ) -> None:
-    """Write the whole store as JSON Lines."""
+    """Write the whole store, or one run, as JSON Lines."""
     with Client(store) as client:
-        count = client.export(sys.stdout.buffer if to == "-" else to)
+        count = client.export(sys.stdout.buffer if to == "-" else to, run=run)
     say(f"Runs exported: {count}.")
 
 

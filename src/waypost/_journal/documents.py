@@ -119,6 +119,7 @@ def of_run(run: Run) -> dict[str, Any]:
         "app": run.app,
         "workflow": run.workflow,
         "parent": run.parent,
+        "fork_of": run.fork and run.fork.origin,
         "status": str(run.status),
         "reason": run.reason and str(run.reason),
         "created_at": timestamp(run.created_at),

@@ -515,7 +515,7 @@ def anchor(call: Call) -> Call:
 
 def pretended(call: Call, state: State, outcome: bytes | None, source: str) -> Call:
     """Gives a fork's new effect or undo its outcome. It has no key, no attempt and no approval."""
-    changed = _flagged(call, key="", key_pending=False, approval=None, pretended=source)
+    changed = _flagged(call, key="", key_pending=False, approval=None, problem=None, withdrawn=False, pretended=source)
     changed.state, changed.outcome, changed.once_key = state, outcome, None
     return changed
 

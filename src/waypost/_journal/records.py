@@ -211,7 +211,7 @@ class Entry(NamedTuple):
     """The history branch of the rewind that asked for it to be undone."""
 
     pretended: str | None = None
-    """In a fork, where its outcome came from instead of a send: `record`, `fake` or `nowhere`."""
+    """In a fork, where its outcome came from instead of a send: `record`, `fake`, `replacement` or `nowhere`."""
 
     @property
     def abandoned(self) -> bool:

@@ -48,6 +48,7 @@ _REMEDIES: dict[Reason | None, str] = {
     Reason.OVER_BUDGET: "Raise the workflow's budget= and resume, or cancel the run.",
     Reason.LAGGING: "A worker tries again by itself, and any approval stays valid.",
     Reason.RENAMED: "Nothing new was sent. Change the declaration, then resume.",
+    Reason.WOULD_SEND: "A fork sends nothing, whoever drives it.",
     Reason.DAMAGED: "Restore the store from a backup, or ask the receivers what this run did.",
     Reason.UNDO_FAILED: "--happened says that you undid it by hand, and --abandon lets the effect stand.",
 }
@@ -55,6 +56,12 @@ _OVERTAKEN = (
     "Nothing new was sent. It cannot be resumed, as it would act on a history that has gone on without it. Cancel it: "
     "its effects stand, unless an open saga undoes them."
 )
+_PRETENDED = {
+    "record": "not sent; its origin's result",
+    "fake": "not sent; its fake's result",
+    "replacement": "not sent; a replaced result",
+    "nowhere": "not sent",
+}
 _PAST = {
     "happened": "happened, says",
     "approve": "approved by",
@@ -128,6 +135,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 def _headline(situation: Situation) -> str:
     run = situation.run
     subject = f"Run {run.id} ({run.workflow}{f', version {run.version}' if run.version and not run.parent else ''})"
+    subject += f", a fork of {run.fork.origin}," if run.fork else ""
     owner = (run.owner or "").partition(" ")[2]
     match run.status:
         case Status.COMPLETED:
@@ -177,6 +185,11 @@ def row(call: Call, width: int = 60) -> str:
     return f"{call.number:>3}  {call.kind:<6}  {inside}{what}"
 
 
+def described(call: Call, width: int = 60) -> str:
+    """A call's name and arguments, without its number and kind."""
+    return row(call, width).split(None, 2)[2]
+
+
 def _was_kept(call: Call) -> bool:
     return call.stands and call.ledger.kept
 
@@ -193,6 +206,7 @@ def _outcome(call: Call) -> str:
         return shown
     notes = [f"{_PAST[decision.action]} {decision.by}" for decision in entry.decisions if decision.action in _PAST]
     notes += ["sent by run {}, call {}".format(*entry.taken_from)] if entry.taken_from else []
+    notes += [_PRETENDED[entry.pretended]] if entry.pretended else []
     notes += ["it stands, as it has no undo"] * _was_kept(call)
     notes += ["to be undone" if entry.doomed else "not claimed since going back"] * (entry.adrift and call.stands)
     return shown + (f" ({'; '.join(notes)})" if notes else "")

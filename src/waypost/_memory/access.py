@@ -12,6 +12,7 @@ from waypost._runtime.extension import (
     Caller,
     DeclaringApp,
     Driver,
+    Execution,
     Inside,
     current_place,
     inside_call,
@@ -44,10 +45,16 @@ class Access:
     """Access from outside any run: nothing is recorded, and each write commits at once. Subclasses handle runs."""
 
     in_transaction = False
+    fork: Execution | None = None
+    """The execution of the fork that the code is in. It reads the real memory, and keeps its writes in an overlay."""
 
-    def __init__(self, driver: Driver, store: Store) -> None:
+    def __init__(self, driver: Driver, open_store: Callable[[], Store]) -> None:
         self.driver = driver
-        self.store = store
+        self._open_store = open_store
+
+    @property
+    def store(self) -> Store:
+        return self._open_store()
 
     async def offload(self, work: Callable[[], T]) -> T:
         """Does slow work on the store without blocking the event loop."""
@@ -81,7 +88,7 @@ class _InWorkflow(Access):
     """Each call is recorded, in the same commit as what it writes."""
 
     def __init__(self, driver: Driver, caller: Caller) -> None:
-        super().__init__(driver, caller.execution.store)
+        super().__init__(driver, lambda: caller.execution.store)
         self._caller = caller
 
     async def offload(self, work: Callable[[], T]) -> T:
@@ -121,7 +128,7 @@ class _InCall(Access):
     """In a step, an effect or a hook, a write is committed at once. In a transaction, it is part of that."""
 
     def __init__(self, driver: Driver, inside: Inside) -> None:
-        super().__init__(driver, inside.execution.store)
+        super().__init__(driver, lambda: inside.execution.store)
         self._inside = inside
         self.in_transaction = inside.loan is not None
 
@@ -134,7 +141,8 @@ class _InCall(Access):
         execution, found = self._inside.execution, await find()
         note = functools.partial(_note_use, scope, found, execution.run_id)
         # Commit the note now: a `forget` that comes while the step is still running must find this run.
-        if found and not self.in_transaction and not await self.read(functools.partial(self._is_noted, scope, found)):
+        is_urgent = found and not (self.in_transaction or self.fork)
+        if is_urgent and not await self.read(functools.partial(self._is_noted, scope, found)):
             await self.commit(note)
         else:
             execution.write_later(note)
@@ -155,8 +163,13 @@ class _InCall(Access):
 
 def current_access(driver: Driver, home: DeclaringApp) -> Access:
     place = current_place()
+    if place and place.execution.fork:
+        access = _InWorkflow(driver, place) if isinstance(place, Caller) else _InCall(driver, place)
+        access._open_store, access.fork = lambda: home.engine().store, place.execution  # a replay's own store is empty
+        return access
     if place is None or not shares_store(place.execution, home):
         if isinstance(place, Caller):
             raise UsageError(f"This memory is not in the store of run {place.execution.run_id}; use it from a step.")
-        return Access(driver, home.engine().store)
+        store = home.engine().store
+        return Access(driver, lambda: store)
     return _InWorkflow(driver, place) if isinstance(place, Caller) else _InCall(driver, place)

@@ -60,7 +60,7 @@ def search(
     limit: int,
 ) -> list[Fact]:
     scope = _scope(store, name, parts, app)
-    found = BLOCKING.run(Finder(Codec(), None).plan(scope, query, where, limit)(Access(BLOCKING, store)))
+    found = BLOCKING.run(Finder(Codec(), None).plan(scope, query, where, limit)(Access(BLOCKING, lambda: store)))
     return [facts.fact_of(scope, row, display.plain) for row in found]
 
 

@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, TypeAlias
 
-from waypost._errors import Undecodable, Unstorable, UsageError
+from waypost._errors import Conflict, Undecodable, Unstorable, UsageError
 from waypost._journal.states import Reason
 from waypost._memory import facts, words
-from waypost._memory.access import Access, Change, Found, current_access
+from waypost._memory.access import Access, Author, Change, Found, current_access
 from waypost._memory.backfill import Indexer
 from waypost._memory.drafts import Draft
 from waypost._memory.embeddings import Embed, Embedder
 from waypost._memory.facts import Fact
+from waypost._memory.overlays import Overlay
 from waypost._memory.search import Finder
 from waypost._operations import retention
 from waypost._operations.retention import Forgotten
@@ -20,8 +21,9 @@ from waypost._policy.durations import Duration, seconds
 from waypost._policy.retries import whole_number
 from waypost._runtime.extension import ASYNC, BLOCKING, Caller, DeclaringApp, Driver, current_place
 from waypost._store.interface import Transaction
+from waypost._store.queries import deletion
 from waypost._store.tables.memory import memories, postings
-from waypost._store.tables.memory.memories import Scope
+from waypost._store.tables.memory.memories import CURRENT, Scope, Version
 from waypost._values import blobs
 
 _Parts: TypeAlias = Sequence[str]
@@ -147,6 +149,8 @@ class Memory:
             raise Unstorable(f"A memory is at most {_MAX_BYTES // 2**20} MiB; split it, or keep a reference to it.")
 
         async def prepare() -> Change[int]:
+            if access.fork:
+                return await self._put_in_fork(access, Overlay(access.fork, scope), scope, key, text, expected)
             draft = Draft(
                 scope, key, blobs.wrap(text), postings.pack(words.of_value(scope.id, tree)), expected, ttl_seconds
             )
@@ -158,6 +162,23 @@ class Memory:
         arguments = {"scope": scope.parts, "key": key, "value": codec.digest({"value": value}), "expected": expected}
         return await access.change(f"{self.name}.put", arguments, prepare)
 
+    async def _put_in_fork(
+        self, access: Access, overlay: Overlay, scope: Scope, key: str, text: bytes, expected: int | None
+    ) -> Change[int]:
+        real = await access.read(lambda tx: memories.current(tx, scope.id, key))
+        current = overlay.applied([facts.row_of(real)] if real else [], lambda row: row[0] == key)
+        version: int = current[0][1] if current else 0
+        if expected not in (None, version):
+            raise Conflict(f"The memory {key!r} is at version {version}, and {expected} was expected; read it again.")
+
+        def write(tx: Transaction, author: Author) -> int:
+            new = Version(key, version + 1, CURRENT, author.run, author.call, tx.now, None, blobs.wrap(text))
+            overlay.record(tx, key, facts.row_of(new))
+            deletion.note_use(tx, scope, [key], author.run or "")
+            return new.version
+
+        return write
+
     async def _by_key(self, driver: Driver, action: str, parts: _Parts, key: str) -> list[Fact]:
         scope, key = facts.scope_in(self._whole, parts), facts.check_text(key, "A key")
 
@@ -167,7 +188,15 @@ class Memory:
             )
             return [facts.row_of(version) for version in found if version]
 
-        return await self._recall(driver, action, scope, {"key": key}, lambda access: access.read(work))
+        async def find(access: Access) -> Found:
+            found = await access.read(work)
+            if access.fork:
+                return Overlay(access.fork, scope).applied(
+                    found, lambda row: row[0] == key, history=action == "history"
+                )
+            return found
+
+        return await self._recall(driver, action, scope, {"key": key}, find)
 
     async def _search(self, driver: Driver, parts: _Parts, query: str | None, where: _Where, limit: int) -> list[Fact]:
         scope = facts.scope_in(self._whole, parts)
@@ -199,12 +228,14 @@ class Memory:
         key = None if key is None else facts.check_text(key, "A key")
 
         async def prepare() -> Change[tuple[Any, ...]]:
+            if fork := access.fork:
+                return functools.partial(_forget_in_fork, Overlay(fork, scope), key)
             return lambda tx, _: astuple(retention.forget(tx, scope, key, erase_runs=erase_runs))
 
         # The scope and key must not stay in the journal either.
         which = self._home.codec.digest({"scope": scope.parts, "key": key})
         forgotten = Forgotten(*await access.change(f"{self.name}.forget", {"which": which}, prepare))
-        if scrub and not access.in_transaction:
+        if scrub and not (access.in_transaction or access.fork):
             await access.offload(lambda: retention.finish_erasures(access.store))
         return forgotten
 
@@ -212,3 +243,8 @@ class Memory:
         if self._indexer is None or current_place() is not None:
             raise UsageError("index is for a memory with embed=, and is called outside any run.")
         return await self._indexer.complete(current_access(driver, self._home), afresh=afresh)
+
+
+def _forget_in_fork(overlay: Overlay, key: str | None, tx: Transaction, _: Author) -> tuple[Any, ...]:
+    overlay.record(tx, key, None)
+    return astuple(Forgotten(0, [], []))

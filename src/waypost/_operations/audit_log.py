@@ -1,11 +1,13 @@
 """The audit log: who did what, written in the transaction that did it."""
 
+import contextlib
 import functools
 import getpass
 import json
 import logging
 import os
 import socket
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from hashlib import sha256
@@ -39,6 +41,23 @@ class Actor(NamedTuple):
 
 PROGRAM = Actor("python")
 acting: ContextVar[Actor] = ContextVar("acting", default=PROGRAM)
+
+
+_in_fork: ContextVar[str | None] = ContextVar("waypost.fork", default=None)
+
+
+@contextlib.contextmanager
+def hands_off(fork_id: str | None) -> Iterator[None]:
+    """While a fork's code runs, refuses every operation that has an audit entry, such as an approval or a cancel."""
+    token = _in_fork.set(fork_id)
+    try:
+        yield
+    except GeneratorExit:  # a dropped coroutine is closed from another context, where the token is not valid
+        raise
+    except BaseException:
+        _in_fork.reset(token)
+        raise
+    _in_fork.reset(token)
 
 
 def is_by_hand() -> bool:
@@ -78,6 +97,8 @@ class Deed:
     """
 
     def __init__(self, action: str, subject: str = "", by: str | None = None, **detail: Any) -> None:
+        if fork_id := _in_fork.get():
+            raise UsageError(f"Run {fork_id} is a fork, so its code cannot {action} anything; do that in an effect.")
         actor = acting.get()
         account = f"token {actor.token}" if actor.token else f"{user()}@{socket.gethostname()}"
         self._by, self._action, self._subject = by or actor.name or user(), action, subject

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from waypost._errors import UsageError
-from waypost._journal.records import Event
+from waypost._journal.records import Event, check_id
 from waypost._operations import control
 from waypost._operations.audit_log import Deed, person
 from waypost._store import schema
 from waypost._store.addresses import Address
 from waypost._store.files import sync_directory
 from waypost._store.interface import Transaction
-from waypost._store.queries import exports
+from waypost._store.queries import exports, forks, reports
 from waypost._store.store import Store, keys_for
-from waypost._store.tables import restores
+from waypost._store.tables import large_values, restores
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -78,6 +78,35 @@ def _export(store: Store, to: File | BinaryIO) -> int:
         spool.seek(0)
         shutil.copyfileobj(spool, to)
         return count
+
+
+def export_run(store: Store, run_id: str, to: File | BinaryIO) -> int:
+    """Exports a store that holds only this run, with its large values. It is encrypted if the original is."""
+    check_id(run_id, child=True)
+    deed = Deed("export", run_id, runs=1)
+    recording = store.read(lambda tx: forks.read(tx, reports.require(tx, store, run_id), store.id_in(tx)))
+    for row in recording.rows["waypost_blobs"]:
+        if row["location"]:
+            row |= {"value": large_values.read_file(row["location"], row["value"]), "location": None}
+
+    def fill(tx: Transaction) -> None:
+        tx.execute("UPDATE waypost_store SET id = ?", (recording.store_id,))
+        forks.write(tx, recording)
+
+    with contextlib.closing(Store(Address(None, keys=store.address.keys), time.time, create=True)) as scratch:
+        scratch.write(fill)
+        count = _export(scratch, to)
+    deed.record_copy(store)
+    return count
+
+
+def load(source: File, scratch: Store, keys: tuple[bytes, ...]) -> None:
+    """Fills a scratch store from an export."""
+    try:
+        with open(os.path.expanduser(source), "rb") as file, exports.staged(file, keys) as copy:
+            scratch.write(copy)
+    except OSError as error:
+        raise UsageError(f"The export {source} cannot be read: {error.strerror}.") from None
 
 
 def import_(source: File | BinaryIO, address: Address, by: str | None, *, hold: bool) -> int:

@@ -75,6 +75,11 @@ def send(store: Store, run_id: str, topic: str, value: Any, id: str | None, call
     return store.write(work)
 
 
+def was_sent(store: Store, run_id: str, topic: str, id: str | None) -> bool:
+    """Whether a top-level run has had the message with this id."""
+    return id is not None and store.read(lambda tx: messages.was_sent(tx, run_id, topic, "", id))
+
+
 def resolve(
     store: Store,
     run_id: str,

@@ -35,6 +35,8 @@ class RunSummary:
     workflow: str
     parent: str | None
     """For a child, its top-level run."""
+    fork_of: str | None
+    """For a fork, the run that it was made from."""
     status: str
     reason: str | None
     created_at: str
@@ -68,8 +70,10 @@ def _summaries(
     def needs_one(run: Run) -> bool:
         if run.parent is None and run.status is Status.RUNNING and not store.is_owned(run, tx.now):
             return run.id in approvals or reports.load(tx, store, run.id).verdict is Verdict.NEEDS_DECISION
-        return run.parent is None and (
-            run.id in approvals or run.status is Status.BLOCKED or run.reason is Reason.PAUSED
+        return (
+            run.parent is None
+            and run.fork is None
+            and (run.id in approvals or run.status is Status.BLOCKED or run.reason is Reason.PAUSED)
         )
 
     found = runs.newest(tx, status, None if needs_person else limit)

@@ -3,6 +3,7 @@
 from waypost.testing._contract import StoreContract
 from waypost.testing._crash_report import CrashReport, Trial
 from waypost.testing._crashtest import assert_survives_crashes, crashtest
+from waypost.testing._replay import replay
 from waypost.testing._sandbox.sandbox import Sandbox
 from waypost.testing._simulation import simulate
 from waypost.testing._source_contract import SourceContract
@@ -15,5 +16,6 @@ __all__ = [
     "Trial",
     "assert_survives_crashes",
     "crashtest",
+    "replay",
     "simulate",
 ]

@@ -150,6 +150,7 @@ class EffectDefinition(Sendable):
         self.alone: WorkflowDefinition | None = None
         """For a standalone effect, the workflow of the one-call run that wraps it when it is called outside any run."""
         self.undo: UndoDefinition | None = None
+        self.fake: Hook | None = None
 
     def _subject(self, given: Any) -> Callable[[Arguments], Any]:
         if isinstance(given, str) and "{" in given:
@@ -231,6 +232,10 @@ class EffectDefinition(Sendable):
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"The guard of {self.name} is a generator; have it return a list of its complaints.")
         self.guard = self._hook(self.guard, function, "guard")
+
+    def set_fake(self, function: Callable[..., Any]) -> None:
+        self.fake = self._hook(self.fake, function, "fake")
+        self.home.codec.catalog.watch(function)
 
     def set_undo(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._refuse_second(self.undo and self.undo.function, function, "undo")

@@ -25,7 +25,7 @@ from waypost._runtime import drivers
 from waypost._runtime.declarations.effect import Sendable
 from waypost._runtime.declarations.signatures import Arguments, Hook
 from waypost._runtime.drivers import Driver, NeverRan, Outcome, Sealed
-from waypost._runtime.effects import intents, stored_credentials
+from waypost._runtime.effects import fakes, intents, stored_credentials
 from waypost._runtime.execution import context, suspend
 from waypost._runtime.execution.execution import Execution
 from waypost._runtime.execution.lobby import Wait
@@ -285,6 +285,7 @@ class Delivery:
 
     async def _invoke(self, driver: Driver, role: str, function: Callable[[], Any], of: Hook | Sendable) -> Outcome:
         what = f"the {role} {self.call.name}"
+        await fakes.bar(driver, self.execution, what)
         with context.PlaceSwitch(context.Inside(what, self.execution, self.lease, self.child, self, role == "effect")):
             work = drivers.invoke(driver, function, is_async=of.is_async, timeout=self.effect.timeout_seconds)
             if not (watcher := self.execution.watcher):

@@ -18,7 +18,7 @@ from waypost._journal.states import UNSENT, UNSETTLED, Kind, Reason, State
 from waypost._runtime.declarations.effect import EffectDefinition
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import Driver, Outcome, Sealed
-from waypost._runtime.effects import approvals, intents, lost_results, once_per, stored_credentials
+from waypost._runtime.effects import approvals, fakes, intents, lost_results, once_per, stored_credentials
 from waypost._runtime.effects.delivery import Delivery, run_attempt, settle_doubt
 from waypost._runtime.effects.transactions import TransactionCall
 from waypost._runtime.execution import claims, suspend
@@ -44,6 +44,8 @@ async def perform(driver: Driver, effect: EffectDefinition, caller: Caller, argu
     if call is None:
         call = _draft(caller, effect, request, fingerprint, arguments, seen_before)
         call.args = stored_credentials.recorded(effect, arguments, live)
+        if execution.fork:
+            call = await fakes.answer(driver, caller, call, effect, live)
     return await _EffectCall(driver, caller, effect, call, live, sys.exception()).run()
 
 

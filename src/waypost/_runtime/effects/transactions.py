@@ -15,6 +15,7 @@ from waypost._journal.states import Kind, State
 from waypost._runtime.declarations.effect import Sendable, lent
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import BLOCKING, Driver, Outcome
+from waypost._runtime.effects import fakes
 from waypost._runtime.execution import context
 from waypost._runtime.execution.execution import Execution
 from waypost._store.interface import Transaction, Work
@@ -52,6 +53,7 @@ class TransactionCall:
 
     async def commit(self, driver: Driver) -> Call | None:
         execution, subject = self._execution, f"the transaction {self._definition.name}"
+        await fakes.bar(driver, execution, subject)
         if execution.unsaved:  # commit queued writes first, so that a rollback cannot lose them
             await execution.write(driver, bool, "the values before a transaction")
         work: Work[Call | None] = self._with_function

@@ -16,7 +16,7 @@ from waypost._journal.records import LAST_NUMBER, Call
 from waypost._journal.states import Interrupt, Kind, Reason, State, Status
 from waypost._runtime.declarations.effect import EffectDefinition
 from waypost._runtime.drivers import Driver
-from waypost._runtime.effects import intents
+from waypost._runtime.effects import fakes, intents
 from waypost._runtime.effects.delivery import Delivery, block_in_doubt, run_attempt, settle_doubt
 from waypost._runtime.effects.transactions import TransactionCall
 from waypost._runtime.execution import claims, suspend
@@ -125,11 +125,13 @@ async def _send(
     `unsent` is the record of an earlier undo that could not be sent. It is returned if there is still an obstacle.
     """
     await claims.account_for_effects(driver, execution, f"came to undo {target.name}")
-    if execution.environment.is_dry_run:
+    if execution.environment.is_dry_run and not execution.fork:
         await suspend.end_of_record(driver, execution, f"the undo of {target.name}")
     args, obstacle = _arguments(effect, target)
     definition = effect.undo if effect else None
     name = definition.name if definition else f"{target.name}.undo"
+    if execution.fork:
+        return await fakes.undo(driver, execution, ledger.draft_undo(target, name, args))
 
     is_transaction = bool(definition and definition.is_transaction)
 

@@ -72,6 +72,7 @@ async def keep_to_budget(driver: Driver, execution: Execution, *, new_call: bool
     if budget and not execution.environment.is_dry_run:
         # Calls that are in flight have no number yet, but count against the budget too.
         made = lease.last_number + execution.in_flight.count if new_call else 0
+        made -= lease.fork.skipped if lease.fork and new_call else 0
         age = execution.environment.now() - lease.created_at
         if why := budget._exhausted(calls=made, age_seconds=age, tokens=lease.spent[0], cost=lease.spent[1]):
             while execution.in_flight.count and not holds_up_a_loop(driver):  # they are paid for, so let them finish

@@ -20,7 +20,8 @@ async def spill(driver: Driver, execution: Execution, call: Call) -> Work[None] 
         return None
     reference = call.outcome = large_values.reference_to(value)
     location, key, filed = None, None, False
-    if directory := execution.home.blobs:
+    is_scratch = execution.fork and execution.store.address.in_memory  # a replay, whose files no prune would find
+    if (directory := execution.home.blobs) and not is_scratch:
         try:
             filed = await _is_filed(driver, execution, reference)
             if not filed:

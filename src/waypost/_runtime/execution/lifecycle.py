@@ -11,9 +11,9 @@ from typing import Any
 
 from waypost._journal.records import Call
 from waypost._journal.replay import Request
-from waypost._journal.states import State
+from waypost._journal.states import Kind, State
 from waypost._runtime.drivers import Driver, Outcome
-from waypost._runtime.execution import claims, suspend
+from waypost._runtime.execution import claims, forks, suspend
 from waypost._runtime.execution.context import Caller
 from waypost._store.tables import calls
 from waypost._values import blobs
@@ -44,6 +44,8 @@ async def make_call(
     """
     execution = caller.execution
     earlier = await claims.admit(driver, caller, request, fingerprint)
+    if earlier is None and execution.fork:
+        earlier = await forks.take(driver, execution, request)
     if earlier and earlier.state in _ENDED:
         return await claims.replayed(driver, caller, codec, earlier)
     if earlier and resume:
@@ -70,6 +72,7 @@ def record_value(caller: Caller, request: Request, make: Callable[[], Any]) -> C
     with execution.lock:
         if (call := execution.replay.claim(request)) is None:
             call = execution.new_call(request, State.DONE)
-            call.outcome = blobs.pack(make())
+            recorded = forks.next_equal(execution, request) if request.kind is Kind.VALUE else None
+            call.outcome = recorded.outcome if recorded else blobs.pack(make())
             execution.write_later(functools.partial(calls.insert, run_id=execution.run_id, call=call))
     return call

@@ -8,7 +8,7 @@ from waypost._journal.records import Call, check_topic
 from waypost._journal.states import Kind, State, Status
 from waypost._runtime.declarations.base import RunOptions, newest_workflows, stored_bundle
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, Outcome, Sealed
-from waypost._runtime.effects import intents
+from waypost._runtime.effects import fakes, intents
 from waypost._runtime.execution import claims, context
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, queues, restores, runs
@@ -38,6 +38,11 @@ async def _emit(driver: Driver, topic: str, value: Any) -> list[str]:
     ]
     draft = ledger.draft(request.call(0, State.APPROVED, 0), home.name, None, handling=(), seen_before=0)
     draft.compared, draft.args = blobs.pack(fingerprint.arguments), args
+
+    if execution.fork:
+        call = await fakes.answer(driver, caller, draft)
+        started = (await claims.replayed(driver.firm(), caller, home.codec, call)).value
+        return started
 
     def record(tx: Transaction) -> Call | None:
         """Records the emit and creates the listeners' runs.

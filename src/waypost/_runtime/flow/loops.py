@@ -234,7 +234,7 @@ class _Loop:
         self._caller.check_open()
         await execution.stop_if_asked(driver)
         await claims.keep_to_budget(driver, execution, new_call=True)
-        if execution.environment.is_dry_run:
+        if execution.environment.is_dry_run and not execution.fork:  # a fork has no checkpoints of its origin's
             await suspend.end_of_record(driver, execution, f"the end of pass {number} of {options.name}")
         await self._chain.extend(tree, tags, checked=due)
         with execution.lock:

@@ -12,7 +12,7 @@ from waypost._journal.states import Kind, Reason, Status
 from waypost._runtime.drivers import Driver, Outcome
 from waypost._runtime.effects import sagas, undos
 from waypost._runtime.effects.delivery import raised_at
-from waypost._runtime.execution import claims
+from waypost._runtime.execution import claims, forks
 from waypost._runtime.execution.execution import Execution
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, history, premises, runs
@@ -97,6 +97,8 @@ async def _account(driver: Driver, execution: Execution, what_happened: str) -> 
     """Waits until none of the run's effects is unclaimed, being sent or in doubt. Only then may the run end."""
     await claims.account_for_effects(driver, execution, what_happened)
     await execution.land(driver)
+    if execution.fork:
+        forks.set_unmade_aside(execution, steps=True)
     for call in execution.replay.unclaimed_effects():
         await undos.settle_unclaimed(driver.firm(), execution, call)
 

@@ -19,11 +19,12 @@ from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import LAST_NUMBER, Run, check_id
 from waypost._journal.states import FINAL, Interrupt, Reason, Status
+from waypost._operations import audit_log
 from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import RunOptions, WorkflowDefinition, stored_bundle
 from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import Driver, Outcome, Sealed, Signal, raise_pending_cancellation
-from waypost._runtime.effects import undos
+from waypost._runtime.effects import fakes, undos
 from waypost._runtime.execution import context, hosts
 from waypost._runtime.execution.execution import Execution
 from waypost._runtime.leases import Engine
@@ -66,7 +67,7 @@ class Runner:
         self._id = check_id(run_id)
         self._live = arguments or {}
         missing = workflow.unrecorded.intersection(workflow.signature.required) - self._live.keys()
-        if missing and not (engine and engine.environment.is_dry_run):
+        if missing and engine is None:  # a scratch engine's run is blocked instead
             raise UsageError(f"{workflow.name} needs {min(missing)}, which is unrecorded; give the whole input again.")
         fingerprint = None if arguments is None else workflow.fingerprint(arguments, "")
         self._digests = {fingerprint.digest: bool(fingerprint.sensitive)} if fingerprint else {}
@@ -81,6 +82,10 @@ class Runner:
         self._interrupted = False
 
     async def start(self) -> None:
+        if (here := context.place.get()) and here.execution.fork:
+            if self._engine.store.read(self.find) is None:
+                await fakes.hold_back_unrecorded(self._driver, here, f"started run {self._id} of {self._workflow.name}")
+            return
         await self._engine.commit(self._driver, self.find_or_create, "the new run", alone=False)
         raise_pending_cancellation()
 
@@ -219,7 +224,7 @@ class Runner:
         execution = self._execution = Execution(acquired.workflow, acquired.lease, acquired.recorded)
         if self._interrupted:
             self.interrupt()
-        with execution.watched():
+        with execution.watched(), audit_log.hands_off(self._id if execution.fork else None):
             outcome = await self._execute(execution, acquired)
         raise_pending_cancellation()
         trouble = execution.trouble

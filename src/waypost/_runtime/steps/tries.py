@@ -59,7 +59,7 @@ class Tries:
         """Returns an error if the step's breaker is open. After its cooldown, one try is let through as a probe."""
         breaker, app, execution = self.step.breaker, self.step.home.name, self.execution
         self._probe, self._reached_service, self._error_class = False, True, None
-        if breaker is None:
+        if breaker is None or execution.fork:
             return None
 
         def claim_probe(tx: Transaction) -> tuple[bool, float | None]:
@@ -117,7 +117,7 @@ class Tries:
         """Saves the try's reads, its spending and its effect on the breaker, in the commit of its outcome."""
         if self.keep_reads:
             self.keep_reads(tx, number)
-        if (breaker := self.step.breaker) and self._reached_service:
+        if (breaker := self.step.breaker) and self._reached_service and not self.execution.fork:
             after = functools.partial(breaker._after, error_class=self._error_class, now=tx.now, probe=self._probe)
             where = tx, self.step.home.name, breaker.name
             if after(seen := breakers.get(*where)) != seen:  # lock the row only if it has to change

@@ -102,6 +102,7 @@ class Run(BaseModel):
     app: str
     workflow: str
     parent: str | None
+    fork_of: str | None
     status: Status
     reason: Reason | None
     created_at: str

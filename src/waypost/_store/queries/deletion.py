@@ -5,6 +5,7 @@ from hashlib import blake2b
 
 from waypost._journal.records import LAST_NUMBER
 from waypost._store.interface import Columns, Transaction, escape
+from waypost._store.queries import forks
 from waypost._store.tables import conversations, counts, large_values
 from waypost._store.tables.memory.memories import Scope
 from waypost._values import blobs
@@ -36,6 +37,7 @@ def still_ended(tx: Transaction, run_ids: list[str], before: float) -> list[str]
 def drop_journal(tx: Transaction, run_id: str) -> None:
     """Deletes a run's journal. The ids of messages stay, so that one which is delivered again is still recognised."""
     conversations.leave_run(tx, run_id)
+    forks.drop_threads(tx, run_id)
     tx.execute("DELETE FROM waypost_calls WHERE run = ? AND entry IS NULL", (run_id,))
     tx.execute("DELETE FROM waypost_premises WHERE run = ?", (run_id,))
     tx.execute("DELETE FROM waypost_messages WHERE run = ? AND sender_id IS NULL", (run_id,))
@@ -56,6 +58,7 @@ def erase_run(tx: Transaction, run_id: str) -> None:
 
 def drop_run(tx: Transaction, run_id: str) -> None:
     counts.retire(tx, run_id)
+    forks.drop_threads(tx, run_id)
     conversations.leave_run(tx, run_id)
     for table in ("calls", "premises", "messages", "history", "inputs", "uses", "fenced"):
         tx.execute(f"DELETE FROM waypost_{table} WHERE run = ?", (run_id,))

@@ -160,7 +160,7 @@ def oldest_requests(tx: Transaction, after: Place, number: int, most: int) -> li
 
 
 def oldest_stopped(tx: Transaction, after: Place, most: int, *, paused: bool) -> list[Place]:
-    condition = "reason = 'paused'" if paused else "status = 'blocked'"
+    condition = "reason = 'paused'" if paused else "status = 'blocked' AND fork IS NULL"
     sql = f"SELECT created_at, id FROM waypost_runs WHERE {condition} AND (created_at, id) > (?, ?)"
     return tx.execute(f"{sql} ORDER BY created_at, id LIMIT ?", (*after, most)).fetchall()
 

@@ -2,12 +2,12 @@
 
 import base64
 import contextlib
+import copy
 import dataclasses
 import functools
 import re
 import threading
 from collections.abc import Iterator
-from hashlib import blake2b
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -26,9 +26,11 @@ from waypost._runtime.extension import (
     PlaceSwitch,
     framework_scopes,
     in_workflow,
+    inside_call,
     shares_store,
 )
 from waypost._store.interface import Transaction
+from waypost._store.queries import forks
 from waypost._values import blobs
 from waypost.integrations.langgraph import _inputs, _internals, _marks, _tools
 from waypost.integrations.langgraph._model_turns import TurnCheck
@@ -53,6 +55,10 @@ class Invocation:
         caller.check_may_act("A WaypostGraph")
         if node := node_at(caller):
             raise UsageError(f"A WaypostGraph was called from {node.name}; call the compiled subgraph itself there.")
+        if caller.execution.fork:
+            saver = copy.copy(saver)
+            saver._fork_id = caller.execution.run_id
+            graph = graph.copy({"checkpointer": saver})
         with _internals.outside_any_node():
             self.config, own_config = merge_configs(graph.config, config), merge_configs(config)
         key = saver._key(self.config)
@@ -62,7 +68,7 @@ class Invocation:
             raise UsageError(f"The saver of {self._name} has another store than the run; give it the workflow's app.")
         self._driver, self._execution, self._plain, self._saver = driver, caller.execution, graph, saver
         self._thread, self._thread_id = key.thread, str(self.config["configurable"]["thread_id"])
-        self._subject = blake2b(key.thread.encode(), digest_size=16).hexdigest()
+        self._subject = forks.subject_of(key.thread)
         self._scope = framework_scopes.scope_for(caller, self._subject)
         self._tasks = Tasks(self._thread_id, self._scope)
         self.place = caller._replace(scope=self._scope, after=0)
@@ -177,7 +183,8 @@ class Invocation:
 
     async def snapshot(self, checkpoint: str | None) -> StateSnapshot:
         def read() -> StateSnapshot:
-            with PlaceSwitch(None):  # read the real store: a dry run's scratch store has no threads
+            # A dry run's scratch store has no threads, so it reads the real store. A replay's has its copies.
+            with inside_call(self._caller, self._name) if self._execution.fork else PlaceSwitch(None):
                 where = {"thread_id": self._thread_id, "checkpoint_id": checkpoint}
                 return self._plain.get_state({"configurable": {k: v for k, v in where.items() if v is not None}})
 

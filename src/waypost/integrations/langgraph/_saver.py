@@ -24,6 +24,7 @@ from waypost._app.app import App
 from waypost._errors import UsageError
 from waypost._runtime.extension import ASYNC, BLOCKING, Driver
 from waypost._store.interface import Transaction, escape, unescape
+from waypost._store.queries import forks
 from waypost.integrations.langgraph._storage import _access, _threads, _turns
 from waypost.integrations.langgraph._storage._pieces import Part, Recent, cut, recipe_of
 from waypost.integrations.langgraph._storage._threads import Channels, Key, Write
@@ -44,6 +45,7 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     """
 
     _is_bare = True
+    _fork_id: str | None = None
 
     def __init__(self, app: App, *, serde: JsonPlusSerializer | None = None) -> None:
         if not isinstance(app, App):
@@ -161,15 +163,17 @@ class WaypostSaver(BaseCheckpointSaver[int]):
     async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> _Histories:
         return await self._history(ASYNC, config, channels)
 
-    def _thread(self, thread_id: object) -> str:
-        return _threads.thread_of(self._home.name, thread_id)
+    def _thread(self, thread_id: object, config: RunnableConfig | None = None) -> str:
+        """A fork has threads of its own, which begin as copies."""
+        thread, fork_id = _threads.thread_of(self._home.name, thread_id), self._fork_id or _access.fork_id(config)
+        return forks.thread_in_fork(thread, fork_id) if fork_id else thread
 
     def _key(self, config: RunnableConfig) -> Key:
         given = config.get("configurable", {})
         if given.get("thread_id") is None:
             raise UsageError('WaypostSaver needs a thread: pass config={"configurable": {"thread_id": ...}}.')
         namespace, checkpoint = given.get("checkpoint_ns") or "", given.get("checkpoint_id") or ""
-        return Key(self._thread(given["thread_id"]), escape(namespace), escape(str(checkpoint)))
+        return Key(self._thread(given["thread_id"], config), escape(namespace), escape(str(checkpoint)))
 
     def _load(self, data: bytes) -> Any:
         return self.serde.loads_typed(("msgpack", data))
@@ -267,6 +271,8 @@ class WaypostSaver(BaseCheckpointSaver[int]):
 
     async def _delete_for_runs(self, driver: Driver, run_ids: Sequence[str]) -> None:
         graph_runs = [escape(str(each)) for each in _several(run_ids, "run_ids")]
+        if _access.fork_id(None):  # it would delete from the real threads
+            return
         await _access.write(driver, self._home, lambda tx: _threads.delete_for_runs(tx, self._home.name, graph_runs))
 
     async def _copy(self, driver: Driver, source: str, target: str) -> None:

@@ -13,6 +13,7 @@ from waypost._errors import UsageError
 from waypost._journal.states import FINAL
 from waypost._runtime.extension import Execution, Mark, framework_scopes
 from waypost._store.interface import Transaction, escape, unescape
+from waypost._store.queries import forks
 from waypost._store.tables import history, runs
 from waypost.integrations.langgraph import _marks
 from waypost.integrations.langgraph._storage import _threads, _turns
@@ -61,6 +62,8 @@ class ThreadSetup:
     load: Callable[[bytes], Any]
 
     def begin(self, purpose: Purpose, checkpoint: str | None, digest: str, tx: Transaction) -> Start:
+        if self.execution.fork:
+            self._copy_for_fork(tx)
         self._rewind(tx)
         if purpose is Purpose.LOOK:
             return Start()
@@ -114,6 +117,12 @@ class ThreadSetup:
 
     def _mark(self, tx: Transaction, name: str, **details: Any) -> None:
         framework_scopes.mark(tx, self.execution, name, self.subject, self.scope, [], **details)
+
+    def _copy_for_fork(self, tx: Transaction) -> None:
+        """Copies the real thread as it is now, if neither the fork nor its origin has written to it."""
+        run_id = self.execution.run_id
+        if not any(framework_scopes.marks(tx, run_id, self.subject, set_aside=aside) for aside in (False, True)):
+            _threads.copy(tx, forks.shared_thread(self.thread), self.thread)
 
     def _rewind(self, tx: Transaction) -> None:
         tx.lock(f"graph {self.thread}")

@@ -44,6 +44,13 @@ def attach_execution(config: "RunnableConfig", *, is_bare: bool) -> None:
             refuse_calls_from_nodes()
 
 
+def fork_id(config: "RunnableConfig | None") -> str | None:
+    """The id of the current run, if it is a fork."""
+    here = current_place()
+    execution = here.execution if here else (config or {}).get("configurable", {}).get(_internals.EXECUTION_KEY)
+    return execution.run_id if execution and execution.fork else None
+
+
 def _execution(home: AppState, config: "RunnableConfig | None") -> Execution | None:
     here = current_place()
     if isinstance(here, Inside) and here.loan:

@@ -17,6 +17,11 @@ STAMP = "waypost"
 """The key, in a checkpoint's metadata, of the run and the scope of the invocation that made it."""
 
 _SELECT = "SELECT number, run, scope, is_open, adopted FROM waypost_graph_turns WHERE thread = ?"
+_STAMPED = (
+    f"{_SELECT} AND scope = ? AND (run = ? OR EXISTS (SELECT 1 FROM waypost_runs WHERE id = run AND fork IS NOT NULL)) "
+    "ORDER BY run = ? DESC"
+)
+"""The turn that a stamp names. In a fork's copy of a thread, the origin's turns have become the fork's."""
 _PARENT_AND_METADATA = Columns("waypost_graph_checkpoints", "parent metadata")
 
 
@@ -82,7 +87,7 @@ def origin(
         metadata = load(row[1])
         run, _, scope = str(metadata.get(STAMP, "")).rpartition(" ")
         counts = run and not (applied and metadata["source"] == "input")
-        if counts and (turn := tx.execute(f"{_SELECT} AND run = ? AND scope = ?", (thread, run, scope)).fetchone()):
+        if counts and (turn := tx.execute(_STAMPED, (thread, scope, run, run)).fetchone()):
             return Origin(checkpoint, metadata["step"], turn[0])
         checkpoint = row[0]
     return Origin()

@@ -1,0 +1,214 @@
+"""Replays: a finished run is forked into a scratch store, driven there, and compared with what it did."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+from waypost._app import forks
+from waypost._errors import RunStopped, UsageError, WrongState
+from waypost._journal import report
+from waypost._journal.records import FENCE, LAST_NUMBER, Run, is_named
+from waypost._journal.states import ENDED, Kind, Reason, Status
+from waypost._operations.diffs import Diff, Side, side_of
+from waypost._runtime.declarations.base import DeclaringApp, WorkflowDefinition
+from waypost._runtime.drivers import ASYNC, BLOCKING
+from waypost._runtime.environment import Environment
+from waypost._runtime.leases import Engine
+from waypost._runtime.runs.runner import Runner
+from waypost._store.addresses import Address
+from waypost._store.interface import Transaction
+from waypost._store.queries import forks as recordings
+from waypost._store.queries import reports
+from waypost._store.queries.forks import Recording
+from waypost._store.store import Store
+
+Progress: TypeAlias = Callable[[int, int], object]
+
+_AT_ONCE = 8
+_LEASE_SECONDS = 3600
+_LINES_PER_RUN = 8
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What today's code would have done in one run."""
+
+    run: str
+    workflow: str
+    verdict: str
+    """`same`, `different`, or `unverified` if the replay could not go on to the run's end."""
+    why: str = ""
+    status: str | None = None
+    """How the replay ended."""
+    result: Any = None
+    effects: Sequence[str] = ()
+    """The effects that only the original (-) or only the replay (+) asked for."""
+    tokens: int = 0
+    """What the replay's live steps have spent, as is `cost`."""
+    cost: Decimal = Decimal(0)
+    original_tokens: int = 0
+    original_cost: Decimal = Decimal(0)
+    diff: Diff | None = field(default=None, repr=False)
+    error: BaseException | None = field(default=None, repr=False)
+    """What the workflow raised, if the replay failed."""
+
+    def to_json(self) -> dict[str, Any]:
+        plain = ("run", "workflow", "verdict", "why", "status", "tokens", "original_tokens")
+        costs = {"cost": str(self.cost), "original_cost": str(self.original_cost)}
+        ending = {"result": self.diff and self.diff._second.result, "effects": list(self.effects)}
+        return {name: getattr(self, name) for name in plain} | costs | ending
+
+    def __str__(self) -> str:
+        lines = [*self.why.split("\n"), *self.effects[:_LINES_PER_RUN]]
+        lines += [f"({len(self.effects) - _LINES_PER_RUN} more)"] * (len(self.effects) > _LINES_PER_RUN)
+        return report.text([f"{self.run} ({self.workflow}): {self.verdict}", *report.indented(filter(None, lines))])
+
+
+class _NothingLive(Environment):
+    is_dry_run = True
+
+
+def check_live(home: DeclaringApp, live: str | Sequence[str], recorded: Callable[[], set[str]]) -> list[str]:
+    """The names of the live steps. Each must be declared, or be among those that `recorded` gives."""
+    names = [live] if isinstance(live, str) else list(live)
+    declared = {name for kind, name, _ in home.definitions if kind == "step"}
+    if unknown := [given for given in names if not any(is_named(name, given) for name in declared)]:
+        known = declared | recorded()
+        for given in unknown:
+            if not any(is_named(name, given) for name in known):
+                is_effect = ("effect", given, "") in home.definitions
+                cause = "it is an effect, and a replay sends nothing" if is_effect else "there is no such step"
+                raise UsageError(
+                    f"{given} cannot be live: {cause}. The steps are {', '.join(sorted(known)) or 'none'}."
+                )
+    return names
+
+
+def steps_in(recording: Recording) -> set[str]:
+    return {call.name for call in recording.calls if call.kind is Kind.STEP or call.name.startswith("node:")}
+
+
+async def replay_one(
+    workflow: WorkflowDefinition, recording: Recording, live: Sequence[str], bundle: Mapping[str, Any] | None
+) -> Replayed:
+    home, origin = workflow.home, recording.run
+    recording, steps = forks.with_bundle(home, recording, bundle), steps_in(recording)
+    again = {name for name in steps if any(is_named(name, given) for given in live)}
+    first = next((call for call in recording.calls if call.name in again and not call.entry), None)
+    cut = forks.start_of(recording.calls, first) if first else LAST_NUMBER
+    environment = Environment() if live else _NothingLive()
+
+    def prepare(tx: Transaction) -> None:
+        tx.execute("UPDATE waypost_store SET id = ?", (recording.store_id,))  # it salts digests
+        forks.create(tx, workflow, recording, origin.id, forks.fork_of(origin, LAST_NUMBER, live=live), cut, "replay")
+
+    store = Store(Address(None, keys=()), environment.now, create=True)
+    with contextlib.closing(Engine(store, environment, _LEASE_SECONDS, home.patience_seconds)) as engine:
+        store.write(prepare)
+        result = error = None
+        try:
+            runner = Runner(ASYNC if workflow.is_async else BLOCKING, workflow, origin.id, None, engine=engine)
+            result = await (runner.run() if workflow.is_async else asyncio.to_thread(BLOCKING.run, runner.run()))
+        except RunStopped as stopped:
+            error = stopped.__cause__
+        side, situation = store.read(lambda tx: (side_of(tx, store, origin.id), reports.load(tx, store, origin.id)))
+    diff, run = Diff(Side(origin, recording.calls), side), side.run
+    verdict, why = _judge(diff, run, report.differences(situation) if run.detail.get("why") else "")
+    spent = run.tokens, Decimal(run.cost), origin.tokens, Decimal(origin.cost)
+    is_cut_short = run.status not in ENDED  # then it has not shown that it would leave an effect out
+    effects = [line for line in diff.effect_lines() if verdict == "different" or not is_cut_short]
+    return Replayed(origin.id, origin.workflow, verdict, why, str(run.status), result, effects, *spent, diff, error)
+
+
+def _judge(diff: Diff, run: Run, stop: str) -> tuple[str, str]:
+    """`stop` says why the replay has stopped, if it has not ended."""
+    original, replayed = diff._first, diff._second
+    if diff._added or (diff._removed and run.status in ENDED):
+        return "different", "It would have acted differently."
+    if run.reason is Reason.DIVERGED:
+        return "different", stop
+    if reached := run.detail.get("reached"):
+        return "unverified", f"It comes to {reached[0]}, which has no record and is not live."
+    if run.status not in ENDED:
+        return "unverified", stop
+    if not diff.same_ending:
+        return "different", f"It has the same effects, but {replayed.ending}. The original {original.ending}."
+    return "same", ""
+
+
+def _chosen(
+    tx: Transaction, home: DeclaringApp, status: str | None, workflow: str | None, last: int | None
+) -> list[Run]:
+    found: list[Run] = []
+    place, statuses = None, (status,) if status else (Status.COMPLETED, Status.FAILED)
+    while True:
+        page, place = reports.runs_before(tx, place, Status(status) if status else None, workflow, None, 500)
+        found += [
+            run
+            for run in page
+            if run.app == home.name
+            and run.status in statuses
+            and not (run.fork or run.pruned_to or run.location.startswith(FENCE))
+        ]
+        if place is None or len(found) >= (last or LAST_NUMBER):
+            return found[:last]
+
+
+def replay(
+    store: Store,
+    home: DeclaringApp,
+    *,
+    last: int | None,
+    status: str | None,
+    workflow: str | None,
+    live: str | Sequence[str],
+    bundle: Mapping[str, Any] | None,
+    progress: Progress | None,
+) -> list[Replayed]:
+    """Replays the app's finished runs, newest first. It writes nothing to the store."""
+    if status is not None and status not in ENDED:
+        raise UsageError(
+            f"A replay takes finished runs, so the status is one of {', '.join(sorted(ENDED))}; got {status!r}."
+        )
+    if last is not None and (type(last) is not int or last < 1):
+        raise UsageError(f"The number of runs to replay is 1 or more, not {last!r}.")
+    if workflow is not None and not any(name == workflow for _, name, _ in home.definitions):
+        raise UsageError(f"The app {home.name} has no workflow named {workflow}.")
+    forks.check_bundle(bundle)
+    chosen = store.read(lambda tx: _chosen(tx, home, status, workflow, last))
+    names = check_live(home, live, lambda: store.read(lambda tx: recordings.step_names(tx, [run.id for run in chosen])))
+    done: dict[str, Replayed] = {}
+    waiting = iter(chosen)
+
+    async def work() -> None:
+        for run in waiting:
+            try:
+                found = forks.workflow_for(home, run)
+                done[run.id] = await replay_one(found, forks.recording_of(store, run.id), names, bundle)
+            except (UsageError, WrongState) as refusal:
+                spent = {"original_tokens": run.tokens, "original_cost": Decimal(run.cost)}
+                done[run.id] = Replayed(run.id, run.workflow, "unverified", str(refusal), **spent)  # type: ignore[arg-type]
+            if progress:
+                progress(len(done), len(chosen))
+
+    async def work_together() -> None:
+        await asyncio.gather(*(work() for _ in range(_AT_ONCE if names else 2)))
+
+    in_own_loop(work_together)
+    return [done[run.id] for run in chosen]
+
+
+def in_own_loop(work: Callable[[], Any]) -> Any:
+    """Runs a coroutine function to its end, even if the caller is inside an event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(in_own_loop, work).result()
+    return asyncio.run(work())
