@@ -37,6 +37,7 @@ bench: $(VENV)/tools servers pgvector mongodb mariadb
 	$(BIN)/python benchmarks/safety/run.py
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/resuming.py
+	$(BIN)/python benchmarks/replaying.py
 	$(BIN)/python benchmarks/remembering.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/waiting.py
