@@ -383,3 +383,48 @@ def test_the_commands(sync_project):
     assert project.waypost("diff", "r", "f", "--json").json["same_effects"] is False
     cheaper = ["--live", "decide", "--bundle", json.dumps({"cents": 30}), "--json"]
     assert [each["verdict"] for each in project.waypost("replay", "agent.py", *cheaper, exits=1).json] == ["different"]
+
+
+@program
+def prompting(app):
+    @app.step
+    async def ask(chat: waypost.Conversation) -> str:
+        return note("asked", chat.window()[0]["content"])
+
+    @app.workflow
+    async def main():
+        chat = waypost.Conversation("openai-chat")
+        chat.append({"role": "system", "content": f"Pay {waypost.bundle()['cents']}."})
+        for _ in range(2):
+            chat.append({"role": "user", "content": "Well?"})
+            await ask(chat)
+            chat.append({"role": "assistant", "content": "Yes."})
+
+
+def test_a_new_prompt_reaches_only_the_steps_that_run_again(sync_project):
+    sync_project.write(refunding)
+    sync_project.edit(prompting)
+    sync_project.call()
+    assert replay(sync_project, bundle={"cents": 1})[0].verdict == "same"
+    fork(sync_project, before="ask", bundle={"cents": 2})
+    replay(sync_project, live="ask", bundle={"cents": 3})
+    assert notes("asked") == ["Pay 500.", "Pay 500.", "Pay 2.", "Pay 3.", "Pay 3."]
+
+
+def test_calls_after_the_cut_are_found_under_their_former_names(sync_project):
+    sync_project.write(refunding)
+    sync_project.call()
+    source = Path("agent.py").read_text()
+    for old, new in {
+        "@app.step\ndef decide": "@app.step(formerly='decide')\ndef judge",
+        "decide(look": "judge(look",
+        "@app.effect\ndef mail": "@app.effect(formerly='mail')\ndef post",
+        " mail(f": " post(f",
+    }.items():
+        assert old in source
+        source = source.replace(old, new)
+    Path("agent.py").write_text(source)
+    assert replay(sync_project, live="look")[0].verdict == "same"
+    assert len(notes("decided")) == 1
+    assert replay(sync_project, live="judge")[0].verdict == "same"
+    assert len(notes("decided")) == 2

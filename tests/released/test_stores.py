@@ -16,9 +16,12 @@ import psycopg
 import pytest
 
 import waypost
+import waypost.testing
 from waypost._operations import tokens
 from waypost._store import older_formats
 from waypost._store.schema import CHANGES
+
+from support.project import finish
 
 HERE = Path(__file__).parent
 FORMATS = sorted(folder.name for folder in HERE.glob("format-*"))
@@ -274,3 +277,17 @@ def test_a_copy_of_an_older_store_has_its_format(restore, kind, caplog):
             assert "run `waypost hold`" in caplog.text
     assert json.loads(Path("out.jsonl").read_text().partition("\n")[0])["format"] == stored_format() == version
     assert waypost.Client.import_("out.jsonl", "new.db") == count
+
+
+def test_its_runs_are_replayed_and_forked_with_nothing_sent(restore):
+    agent = restore("sqlite-encrypted")
+    client = waypost.Client(agent.app)
+    verdicts = {each.run: (each.verdict, each.why) for each in client.replay(agent.app)}
+    assert verdicts == dict.fromkeys([*STATUSES["completed"], "failed"], ("same", ""))
+    assert Path("books.txt").read_text() == ""
+    client.export("talk.jsonl", run="talk-1")
+    assert "waypost_encryption" in Path("talk.jsonl").read_text()
+    assert waypost.testing.replay("talk.jsonl", agent.talk).verdict == "same"
+    client.fork(agent.app, "talk-1", id="fork", before=1)
+    finish(agent.talk.resume("fork"))
+    assert client.diff("talk-1", "fork").same

@@ -9,7 +9,7 @@ from waypost._journal import ledger
 from waypost._journal.records import FENCE, Call, Fork, Run, check_id, is_named
 from waypost._journal.states import Kind, State
 from waypost._operations.audit_log import Deed, check_reason, person
-from waypost._runtime.declarations.base import DeclaringApp, WorkflowDefinition, stored_bundle
+from waypost._runtime.declarations.base import DeclaringApp, Definition, WorkflowDefinition, stored_bundle
 from waypost._runtime.declarations.effect import effect_named
 from waypost._runtime.runs import worker
 from waypost._store.interface import Transaction
@@ -28,7 +28,7 @@ def recording_of(store: Store, run_id: str) -> Recording:
 
 def workflow_for(home: DeclaringApp, run: Run) -> WorkflowDefinition:
     """The newest version of the run's workflow."""
-    versions = [found for found in worker.drivable(home).values() if found.name == run.workflow]
+    versions = [found for (name, _), found in worker.drivable(home).items() if name == run.workflow]
     if run.app != home.name or not versions or run.location.startswith(FENCE):
         raise UsageError(f"Run {run.id} is of {run.workflow} in the app {run.app}, which this code does not declare.")
     return versions[-1]
@@ -78,9 +78,14 @@ def _call_named(recording: Recording, given: str | int) -> Call:
     raise WrongState(f"Run {recording.run.id} has no call {given!r}; it has {names or 'no calls'}.")
 
 
+def steps_of(home: DeclaringApp) -> list[Definition]:
+    return [each for each in list(home.definitions.values()) if each.kind == "step"]
+
+
 def _replaced(home: DeclaringApp, call: Call, value: Any) -> Call:
     """The call with this result, which is checked against the annotation of its step or effect."""
-    where, declared = f"{call.name} (call {call.number})", home.definitions.get(("step", call.name, ""))
+    where = f"{call.name} (call {call.number})"
+    declared = next((each for each in steps_of(home) if call.name in each.names), None)
     if call.kind is Kind.EFFECT:
         declared = effect_named(home, Name(call.ledger.app, call.name))
     if call.kind not in (Kind.STEP, Kind.EFFECT) or declared is None or declared.streams:

@@ -21,8 +21,8 @@ from waypost._runtime.leases import Engine
 from waypost._runtime.runs.runner import Runner
 from waypost._store.addresses import Address
 from waypost._store.interface import Transaction
+from waypost._store.queries import deletion, reports
 from waypost._store.queries import forks as recordings
-from waypost._store.queries import reports
 from waypost._store.queries.forks import Recording
 from waypost._store.store import Store
 
@@ -73,7 +73,7 @@ class _NothingLive(Environment):
 
 
 def check_live(home: DeclaringApp, live: str | Sequence[str], recorded: Callable[[], set[str]]) -> list[str]:
-    """The names of the live steps. Each must be declared, or be among those that `recorded` gives."""
+    """The names of the live steps, with their former names. Each must be declared, or be among those that `recorded` gives."""
     names = [live] if isinstance(live, str) else list(live)
     declared = {name for kind, name, _ in home.definitions if kind == "step"}
     if unknown := [given for given in names if not any(is_named(name, given) for name in declared)]:
@@ -85,39 +85,54 @@ def check_live(home: DeclaringApp, live: str | Sequence[str], recorded: Callable
                 raise UsageError(
                     f"{given} cannot be live: {cause}. The steps are {', '.join(sorted(known)) or 'none'}."
                 )
-    return names
+    return names + [former for each in forks.steps_of(home) if each.name in names for former in each.former_names]
 
 
 def steps_in(recording: Recording) -> set[str]:
     return {call.name for call in recording.calls if call.kind is Kind.STEP or call.name.startswith("node:")}
 
 
+def scratch_engine(home: DeclaringApp, live: Sequence[str]) -> contextlib.closing[Engine]:
+    """An engine on a store in memory, for one replay after another. With no `live` step it runs none."""
+    environment = Environment() if live else _NothingLive()
+    store = Store(Address(None, keys=()), environment.now, create=True)
+    return contextlib.closing(Engine(store, environment, _LEASE_SECONDS, home.patience_seconds))
+
+
 async def replay_one(
-    workflow: WorkflowDefinition, recording: Recording, live: Sequence[str], bundle: Mapping[str, Any] | None
+    engine: Engine,
+    workflow: WorkflowDefinition,
+    recording: Recording,
+    live: Sequence[str],
+    bundle: Mapping[str, Any] | None,
 ) -> Replayed:
     home, origin = workflow.home, recording.run
     recording, steps = forks.with_bundle(home, recording, bundle), steps_in(recording)
     again = {name for name in steps if any(is_named(name, given) for given in live)}
     first = next((call for call in recording.calls if call.name in again and not call.entry), None)
     cut = forks.start_of(recording.calls, first) if first else LAST_NUMBER
-    environment = Environment() if live else _NothingLive()
+    store, result, error = engine.store, None, None
 
     def prepare(tx: Transaction) -> None:
         tx.execute("UPDATE waypost_store SET id = ?", (recording.store_id,))  # it salts digests
         forks.create(tx, workflow, recording, origin.id, forks.fork_of(origin, LAST_NUMBER, live=live), cut, "replay")
 
-    store = Store(Address(None, keys=()), environment.now, create=True)
-    with contextlib.closing(Engine(store, environment, _LEASE_SECONDS, home.patience_seconds)) as engine:
-        store.write(prepare)
-        result = error = None
-        try:
-            runner = Runner(ASYNC if workflow.is_async else BLOCKING, workflow, origin.id, None, engine=engine)
-            result = await (runner.run() if workflow.is_async else asyncio.to_thread(BLOCKING.run, runner.run()))
-        except RunStopped as stopped:
-            error = stopped.__cause__
-        side, situation = store.read(lambda tx: (side_of(tx, store, origin.id), reports.load(tx, store, origin.id)))
+    def conclude(tx: Transaction) -> tuple[Side, str]:
+        side = side_of(tx, store, origin.id)
+        stop = report.differences(reports.load(tx, store, origin.id)) if side.run.detail.get("why") else ""
+        deletion.drop_run(tx, origin.id)
+        deletion.drop_unused_blobs(tx, LAST_NUMBER)
+        return side, stop
+
+    store.write(prepare)
+    try:
+        runner = Runner(ASYNC if workflow.is_async else BLOCKING, workflow, origin.id, None, engine=engine)
+        result = await (runner.run() if workflow.is_async else asyncio.to_thread(BLOCKING.run, runner.run()))
+    except RunStopped as stopped:
+        error = stopped.__cause__
+    side, stop = store.write(conclude)
     diff, run = Diff(Side(origin, recording.calls), side), side.run
-    verdict, why = _judge(diff, run, report.differences(situation) if run.detail.get("why") else "")
+    verdict, why = _judge(diff, run, stop)
     spent = run.tokens, Decimal(run.cost), origin.tokens, Decimal(origin.cost)
     is_cut_short = run.status not in ENDED  # then it has not shown that it would leave an effect out
     effects = [line for line in diff.effect_lines() if verdict == "different" or not is_cut_short]
@@ -184,11 +199,11 @@ def replay(
     done: dict[str, Replayed] = {}
     waiting = iter(chosen)
 
-    async def work() -> None:
+    async def work(engine: Engine) -> None:
         for run in waiting:
             try:
                 found = forks.workflow_for(home, run)
-                done[run.id] = await replay_one(found, forks.recording_of(store, run.id), names, bundle)
+                done[run.id] = await replay_one(engine, found, forks.recording_of(store, run.id), names, bundle)
             except (UsageError, WrongState) as refusal:
                 spent = {"original_tokens": run.tokens, "original_cost": Decimal(run.cost)}
                 done[run.id] = Replayed(run.id, run.workflow, "unverified", str(refusal), **spent)  # type: ignore[arg-type]
@@ -196,7 +211,9 @@ def replay(
                 progress(len(done), len(chosen))
 
     async def work_together() -> None:
-        await asyncio.gather(*(work() for _ in range(_AT_ONCE if names else 2)))
+        with contextlib.ExitStack() as stack:
+            most = _AT_ONCE if names else 1  # with nothing to wait for, more would only contend
+            await asyncio.gather(*(work(stack.enter_context(scratch_engine(home, names))) for _ in chosen[:most]))
 
     in_own_loop(work_together)
     return [done[run.id] for run in chosen]

@@ -44,7 +44,10 @@ def replay(
     if forks.workflow_for(home, recording.run).name != definition.name:
         raise UsageError(f"{file} holds a run of {recording.run.workflow}, not of {definition.name}.")
     names = replays.check_live(home, live, lambda: replays.steps_in(recording))
-    replayed: Replayed = replays.in_own_loop(lambda: replays.replay_one(definition, recording, names, bundle))
+    with replays.scratch_engine(home, names) as engine:
+        replayed: Replayed = replays.in_own_loop(
+            lambda: replays.replay_one(engine, definition, recording, names, bundle)
+        )
     if not _passes(replayed, had_completed=recording.run.status is Status.COMPLETED):
         advice = "\nA step's recorded error is replayed; give its name in live= to run it." * bool(
             replayed.diff and replayed.diff._second.run.detail.get("by_call")

@@ -45,7 +45,7 @@ async def perform(driver: Driver, effect: EffectDefinition, caller: Caller, argu
         call = _draft(caller, effect, request, fingerprint, arguments, seen_before)
         call.args = stored_credentials.recorded(effect, arguments, live)
         if execution.fork:
-            call = await fakes.answer(driver, caller, call, effect, live)
+            call = await fakes.answer(driver, caller, call, fingerprint, effect, live)
     return await _EffectCall(driver, caller, effect, call, live, sys.exception()).run()
 
 

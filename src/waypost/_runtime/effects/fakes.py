@@ -20,6 +20,7 @@ from waypost._runtime.execution.execution import Execution
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls
 from waypost._values import blobs
+from waypost._values.codec import Fingerprint
 
 _WIDTH = 400
 _UNRECORDED = "Its origin has no result for an equal call."
@@ -32,7 +33,12 @@ async def bar(driver: Driver, execution: Execution, what: str) -> None:
 
 
 async def answer(
-    driver: Driver, caller: Caller, call: Call, effect: EffectDefinition | None = None, live: Arguments | None = None
+    driver: Driver,
+    caller: Caller,
+    call: Call,
+    fingerprint: Fingerprint,
+    effect: EffectDefinition | None = None,
+    live: Arguments | None = None,
 ) -> Call:
     """Records the outcome of a fork's new effect, or of an emit if there is no `effect`."""
     execution = caller.execution
@@ -45,7 +51,8 @@ async def answer(
     )
     if execution.closing:
         raise Sealed
-    if recorded := forks.next_equal(execution, call):
+    if recorded := forks.next_equal(execution, call, fingerprint):
+        call.name, call.digest = recorded.name, recorded.digest  # which differ if older code made the record
         state = State.DONE if recorded.state is State.UNDONE else recorded.state
         answered: Call | str = ledger.pretended(call, state, recorded.outcome, "record")
     else:

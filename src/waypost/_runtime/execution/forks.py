@@ -4,23 +4,23 @@ The origin's later calls are set aside in the fork's own journal. A new call tha
 outcome, under a new number. Steps do so only if they are not meant to run again.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import NoReturn, TypeAlias
+from dataclasses import replace
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 from waypost._journal.records import FORK_BRANCH, Call, Fork, is_named
-from waypost._journal.replay import Request
+from waypost._journal.replay import Replay, Request
 from waypost._journal.states import Kind, Reason, State
 from waypost._runtime.drivers import Driver
+from waypost._runtime.execution import older_records
 from waypost._runtime.execution.execution import Execution
 from waypost._store.interface import Transaction
 from waypost._store.queries.forks import OPENS_CONVERSATION
 from waypost._store.tables import calls
+from waypost._values.codec import Fingerprint
 
-_Script: TypeAlias = defaultdict[tuple[Kind, str, str], deque[Call]]
-
-_scripts: WeakKeyDictionary[Execution, _Script] = WeakKeyDictionary()
+_scripts: WeakKeyDictionary[Execution, Replay] = WeakKeyDictionary()
 
 
 def _may_take(fork: Fork, call: Call, branch: int) -> bool:
@@ -34,33 +34,31 @@ def _may_take(fork: Fork, call: Call, branch: int) -> bool:
     return call.number < fork.before and not any(is_named(call.name, given) for given in fork.live)
 
 
-def _load(tx: Transaction, run_id: str, fork: Fork) -> _Script:
-    script: _Script = defaultdict(deque)
-    for call, branch in calls.set_aside_up_to(tx, run_id, fork.copied):
-        if _may_take(fork, call, branch):
-            script[call.kind, call.name, call.digest].append(call)
+def _load(tx: Transaction, run_id: str, fork: Fork) -> Replay:
+    """The origin's calls that are left to take. Their places are blanked, as the fork numbers its scopes anew."""
+    found = [call for call, branch in calls.set_aside_up_to(tx, run_id, fork.copied) if _may_take(fork, call, branch)]
+    script = Replay([replace(call, scope="", after=0, twin=None, excused=False) for call in found])
     for call in calls.load(tx, run_id, large_results=False, without=[(1, fork.copied)]):
-        if equal := script.get((call.kind, call.name, call.digest)):  # an earlier execution has taken it
-            equal.popleft()
+        script.claim(Request(call.kind, call.name, call.digest, "", 0))  # an earlier execution has taken it
     return script
 
 
-def next_equal(execution: Execution, wanted: Request | Call) -> Call | None:
+def next_equal(execution: Execution, wanted: Request | Call, fingerprint: Fingerprint) -> Call | None:
     """The origin's earliest call that is equal to this new one, and that the fork has not taken yet."""
     if (fork := execution.fork) is None:
         return None
     with execution.lock:
         if execution not in _scripts:
             _scripts[execution] = execution.read(lambda tx: _load(tx, execution.run_id, fork))
-        equal = _scripts[execution].get((wanted.kind, wanted.name, wanted.digest))
-        return equal.popleft() if equal else None
+        request = Request(wanted.kind, wanted.name, wanted.digest, "", 0)
+        return older_records.claim(_scripts[execution], request, fingerprint, execution.lease.salt)
 
 
-async def take(driver: Driver, execution: Execution, request: Request) -> Call | None:
+async def take(driver: Driver, execution: Execution, request: Request, fingerprint: Fingerprint) -> Call | None:
     """Records a step, a timer or a message with the outcome of the origin's equal one, if there is one."""
-    if (recorded := next_equal(execution, request)) is None:
+    if (recorded := next_equal(execution, request, fingerprint)) is None:
         return None
-    call = execution.new_call(request, recorded.state)
+    call = execution.new_call(replace(request, name=recorded.name, digest=recorded.digest), recorded.state)
     call.compared, call.args, call.outcome = recorded.compared, recorded.args, recorded.outcome
     call.position = execution.lease.next_position()
     await execution.save(driver, call, f"the outcome of {call.name}", new=True)

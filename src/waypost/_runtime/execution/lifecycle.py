@@ -45,7 +45,7 @@ async def make_call(
     execution = caller.execution
     earlier = await claims.admit(driver, caller, request, fingerprint)
     if earlier is None and execution.fork:
-        earlier = await forks.take(driver, execution, request)
+        earlier = await forks.take(driver, execution, request, fingerprint)
     if earlier and earlier.state in _ENDED:
         return await claims.replayed(driver, caller, codec, earlier)
     if earlier and resume:
@@ -72,7 +72,7 @@ def record_value(caller: Caller, request: Request, make: Callable[[], Any]) -> C
     with execution.lock:
         if (call := execution.replay.claim(request)) is None:
             call = execution.new_call(request, State.DONE)
-            recorded = forks.next_equal(execution, request) if request.kind is Kind.VALUE else None
+            recorded = forks.next_equal(execution, request, claims.NO_ARGUMENTS) if request.kind is Kind.VALUE else None
             call.outcome = recorded.outcome if recorded else blobs.pack(make())
             execution.write_later(functools.partial(calls.insert, run_id=execution.run_id, call=call))
     return call

@@ -40,7 +40,7 @@ async def _emit(driver: Driver, topic: str, value: Any) -> list[str]:
     draft.compared, draft.args = blobs.pack(fingerprint.arguments), args
 
     if execution.fork:
-        call = await fakes.answer(driver, caller, draft)
+        call = await fakes.answer(driver, caller, draft, fingerprint)
         started = (await claims.replayed(driver.firm(), caller, home.codec, call)).value
         return started
 
