@@ -8,10 +8,11 @@ import pytest
 
 import waypost
 import waypost.testing
+from waypost._runtime.effects import fakes
 
 from support.programs import awaited, program
-from support.project import finish
-from support.world import note, notes
+from support.project import KILLED, finish
+from support.world import die_once, note, notes
 
 USER = ("users", "ann")
 
@@ -428,3 +429,33 @@ def test_calls_after_the_cut_are_found_under_their_former_names(sync_project):
     assert len(notes("decided")) == 1
     assert replay(sync_project, live="judge")[0].verdict == "same"
     assert len(notes("decided")) == 2
+
+
+def test_a_fork_that_crashes_takes_each_recorded_effect_once(sync_project):
+    sync_project.write(refunding, AFTER_PAYING=lambda mail: [mail("again"), mail("again")])
+    sync_project.call()
+    sync_project.edit(AFTER_PAYING=lambda mail: [mail("again"), die_once(), mail("again"), mail("again")])
+    sync_project.waypost("fork", "agent.py", "r", "--id", "f", "--before", "look", exits=KILLED)
+    with pytest.raises(waypost.RunBlocked, match="would have sent mail"):
+        sync_project.call(run="f")
+    assert [state for name, state in sync_project.states("f") if name == "mail"] == ["done"] * 3 + ["not_sent"]
+    assert sent() == ([500], 3, 1)
+
+
+@pytest.mark.parametrize("act", [lambda mail: mail("new"), lambda book: book(7)])
+def test_a_path_that_forgets_about_forks_still_sends_nothing(sync_project, monkeypatch, act):
+    async def unanswered(driver, caller, call, *_):
+        return call
+
+    sync_project.write(refunding, transacting)
+    sync_project.call()
+    sync_project.edit(BEFORE_PAYING=act)
+    monkeypatch.setattr(fakes, "answer", unanswered)
+    with pytest.raises(waypost.RunBlocked, match="would have run the"):
+        fork(sync_project, before="decide")
+    for doubt in (call for call in sync_project.explain("f")["calls"] if call["state"] == "in_doubt"):
+        with sync_project.client() as client:
+            client.resolve("f", doubt["call"], send_again=True)
+    with pytest.raises(waypost.RunBlocked, match="would have run the"):
+        sync_project.call(run="f")
+    assert sent() == ([500], 1, 1)

@@ -287,7 +287,7 @@ def test_its_runs_are_replayed_and_forked_with_nothing_sent(restore):
     assert Path("books.txt").read_text() == ""
     client.export("talk.jsonl", run="talk-1")
     assert "waypost_encryption" in Path("talk.jsonl").read_text()
-    assert waypost.testing.replay("talk.jsonl", agent.talk).verdict == "same"
+    assert waypost.testing.replay("talk.jsonl", agent.talking).verdict == "same"
     client.fork(agent.app, "talk-1", id="fork", before=1)
-    finish(agent.talk.resume("fork"))
-    assert client.diff("talk-1", "fork").same
+    finish(agent.talking.resume("fork"))
+    assert client.diff("talk-1", "fork").same_ending

@@ -31,7 +31,9 @@ def check(store: Store, home: DeclaringApp) -> list[Finding]:
 
     unfinished = store.read(lambda tx: [run for status in _UNFINISHED for run in runs.newest(tx, status, None)])
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        findings = list(pool.map(check_one, sorted(run.id for run in unfinished if run.app == home.name)))
+        findings = list(
+            pool.map(check_one, sorted(run.id for run in unfinished if run.app == home.name and not run.fork))
+        )
     return findings + store.read(lambda tx: list(_renames(tx, store, home)))
 
 
@@ -66,6 +68,7 @@ def upgrade_all(store: Store, home: DeclaringApp, by: str | None, reason: str | 
 
     def behind(tx: Transaction) -> list[Run]:
         every = [run for status in _UNFINISHED for run in runs.newest(tx, status, None) if run.app == home.name]
+        every = [run for run in every if not run.fork]  # its bundle is meant to differ
         return [r for r in every if (r.workflow, r.version) not in current or runs.input_of(tx, r.id)[1] != bundle]
 
     def upgrade_one(run: Run) -> Finding:

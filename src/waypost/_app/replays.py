@@ -73,7 +73,7 @@ class _NothingLive(Environment):
 
 
 def check_live(home: DeclaringApp, live: str | Sequence[str], recorded: Callable[[], set[str]]) -> list[str]:
-    """The names of the live steps, with their former names. Each must be declared, or be among those that `recorded` gives."""
+    """The live steps' names and former names. Each must be declared, or be among those that `recorded` gives."""
     names = [live] if isinstance(live, str) else list(live)
     declared = {name for kind, name, _ in home.definitions if kind == "step"}
     if unknown := [given for given in names if not any(is_named(name, given) for name in declared)]:

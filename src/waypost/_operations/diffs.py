@@ -19,6 +19,7 @@ from waypost._values import display
 _SHOWN = (Kind.STEP, Kind.EFFECT, Kind.UNDO, Kind.EMIT, Kind.MESSAGE, Kind.TIMER, Kind.CHILD)
 _COLUMN = 56
 _CONTEXT = 2
+_WINDOW = 500
 
 
 class Side(NamedTuple):
@@ -79,6 +80,16 @@ def _beyond(these: Sequence[Call], those: Sequence[Call]) -> list[Call]:
     return found
 
 
+def _alignment(first: list[Any], second: list[Any]) -> Iterator[tuple[str, int, int, int, int]]:
+    """Opcodes as difflib gives them. That takes quadratic time, so it gets a window at a time."""
+    one = other = 0
+    while one < len(first) or other < len(second):
+        windows = first[one : one + _WINDOW], second[other : other + _WINDOW]
+        for tag, a, b, c, d in difflib.SequenceMatcher(None, *windows, autojunk=False).get_opcodes():
+            yield tag, one + a, one + b, other + c, other + d
+        one, other = one + len(windows[0]), other + len(windows[1])
+
+
 class Diff:
     """How two runs differ in their calls, their effects and their endings. `str()` sets them side by side."""
 
@@ -108,8 +119,7 @@ class Diff:
     def _pairs(self) -> Iterator[tuple[str, Call | None, Call | None]]:
         """Lines the calls up by kind and name, so that a call with other arguments is beside its counterpart."""
         first, second = self._first.shown, self._second.shown
-        names = [[(call.kind, call.name) for call in side] for side in (first, second)]
-        for tag, *at in difflib.SequenceMatcher(None, *names, autojunk=False).get_opcodes():
+        for tag, *at in _alignment(*([(call.kind, call.name) for call in side] for side in (first, second))):
             for one, other in zip_longest(first[at[0] : at[1]], second[at[2] : at[3]]):
                 if tag != "equal":
                     yield from [("removed", one, None)] * bool(one) + [("added", None, other)] * bool(other)

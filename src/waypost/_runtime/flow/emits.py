@@ -41,8 +41,7 @@ async def _emit(driver: Driver, topic: str, value: Any) -> list[str]:
 
     if execution.fork:
         call = await fakes.answer(driver, caller, draft, fingerprint)
-        started = (await claims.replayed(driver.firm(), caller, home.codec, call)).value
-        return started
+        return list((await claims.replayed(driver.firm(), caller, home.codec, call)).value)
 
     def record(tx: Transaction) -> Call | None:
         """Records the emit and creates the listeners' runs.

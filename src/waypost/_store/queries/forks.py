@@ -134,7 +134,7 @@ def _threads(tx: Transaction, run_id: str, recorded: Sequence[Call]) -> dict[str
             found[table] += [
                 row
                 for row in _rows(tx, table, "thread = ?", thread)
-                if row.get("id", row.get("checkpoint", "")) <= last and row.get("number", 0) <= last_turn
+                if (row.get("id") or row.get("checkpoint") or "") <= last and row.get("number", 0) <= last_turn
             ]
     return found
 

@@ -54,7 +54,7 @@ def get(tx: Transaction, run_id: str) -> Run | None:
 
 
 def count(tx: Transaction, app: str, status: Status) -> int:
-    sql = "SELECT count(*) FROM waypost_runs WHERE status = ? AND app = ?"
+    sql = "SELECT count(*) FROM waypost_runs WHERE status = ? AND app = ? AND fork IS NULL"
     return int(tx.execute(sql, (status.value, escape(app))).fetchone()[0])
 
 
