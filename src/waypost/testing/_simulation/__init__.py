@@ -6,13 +6,14 @@ from collections import Counter
 from waypost.testing._simulation.scenario import Scenario
 
 
-def simulate(seed: int) -> Counter[str]:
+def simulate(seed: int, *, deploys: bool = False) -> Counter[str]:
     """Simulates one seed, and returns counts of what happened.
 
+    With `deploys`, the workflows also hold conversations with a model, and their code is edited between drives.
     Raises AssertionError, with the seed, if a guarantee was broken.
     """
     __tracebackhide__ = True
-    log, scenario = logging.getLogger("waypost"), Scenario(seed)
+    log, scenario = logging.getLogger("waypost"), Scenario(seed, deploys=deploys)
     was_disabled, log.disabled = log.disabled, True
     try:
         scenario.play()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from waypost._client import Client
@@ -11,13 +12,14 @@ from waypost.testing._simulation.world import World
 
 
 class Person:
-    def __init__(self, machine: Machine, world: World, client: Client) -> None:
+    def __init__(self, machine: Machine, world: World, client: Client, may_edits_block: Callable[[], bool]) -> None:
         self.rewound: set[str] = set()
         self.left_standing: set[str] = set()
         self._machine = machine
         self._chance = machine.chance
         self._world = world
         self._client = client
+        self._may_edits_block = may_edits_block
         self._messages = itertools.count()
 
     def attend(self, found: dict[str, Any]) -> None:
@@ -59,7 +61,8 @@ class Person:
 
     def _get_past_divergence(self, found: dict[str, Any]) -> None:
         branches = self._client.history(found["run"]).to_json()["branches"]
-        if found["run"] not in self.rewound and not any(branch["action"] == "setback" for branch in branches):
+        went_back = found["run"] in self.rewound or any(branch["action"] == "setback" for branch in branches)
+        if not (went_back or self._may_edits_block()):
             self._world.faults.append(f"{found['run']} diverged by itself: {found['why']}")
         self._world.counts["divergences"] += 1
         self._client.cancel(found["run"], by="person")

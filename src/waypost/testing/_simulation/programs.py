@@ -12,6 +12,8 @@ from waypost._runtime.effects.sagas import attempts, saga
 from waypost._runtime.execution import context
 from waypost._runtime.flow.loops import Done, loop
 from waypost._runtime.flow.waits import receive, sleep
+from waypost.testing._simulation.conversations import Talker
+from waypost.testing._simulation.deploys import Code
 from waypost.testing._simulation.machine import PATIENCE_SECONDS, Process
 from waypost.testing._simulation.orders import ORDERS, STEPS, Trace, trace
 from waypost.testing._simulation.world import TRANSIT_SECONDS, Action, World
@@ -53,18 +55,44 @@ def generate(chance: random.Random, depth: int = 3, *, reads: bool, in_saga: boo
         return Node(kind, traits={"step": step, "order": order, "maybe": chance.random() < 0.3})
     if kind != "effect":
         return Node(kind)
+    return _effect(chance, reads=reads)
+
+
+def _effect(chance: random.Random, *, reads: bool) -> Node:
     odds = {"undo": 0.75, "approval": 0.2, "guard": 0.2, "rejects": 0.08}
     traits: dict[str, Any] = {name: chance.random() < odd for name, odd in odds.items()}
     if reads:
         traits |= {"order": chance.choices([*ORDERS, None], [4, 1, 1])[0], "lets_stale_out": chance.random() < 0.3}
         traits["unchecked"] = chance.random() < 0.25
-    return Node(kind, traits=traits | {"receiver": chance.choice(RECEIVERS), "key": chance.choice([0] * 8 + [1, 2])})
+    traits |= {"receiver": chance.choice(RECEIVERS), "key": chance.choice([0] * 8 + [1, 2])}
+    return Node("effect", traits=traits)
+
+
+def add_conversations(chance: random.Random, program: Node, *, alike: bool) -> Node:
+    """The workflow with conversations among its parts, and then a wait, so that a deploy finds it unfinished.
+
+    With `alike`, they open with the same question, and so differ in little more than their prompts.
+    """
+
+    def conversation() -> Node:
+        traits: dict[str, Any] = {name: chance.random() < 0.4 for name in ("is_edited", "follows_up", "in_passes")}
+        traits |= {name: chance.randint(0, 1) for name in ("persona", "model")}
+        traits |= {"turns": chance.randint(0, 2), "topic": chance.choice("sst"), "question": "alike" * alike}
+        return Node("conversation", [_effect(chance, reads=False)] * (chance.random() < 0.7), traits)
+
+    groups = [node for node in _walk(program) if node.parts]
+    for group in chance.choices(groups, k=chance.randint(1, 2)):
+        for _ in range(chance.randint(1, 2)):
+            group.parts.insert(chance.randint(0, len(group.parts)), conversation())
+    first = Node(chance.choice(["sequence", "gather"]), [conversation() for _ in range(chance.randint(1, 3))])
+    waits = [Node("sleep", traits={"seconds": 100}), Node("receive")]
+    return Node("sequence", [first, waits[0], program, conversation(), waits[1]])
 
 
 class Agent:
     """One simulated process's instance of the app."""
 
-    def __init__(self, process: Process, world: World, programs: dict[str, Node]) -> None:
+    def __init__(self, process: Process, world: World, programs: dict[str, Node], code: Code) -> None:
         self._process = process
         self._world = world
         self._programs = programs
@@ -75,6 +103,7 @@ class Agent:
         self._stock = self.app.step(name="stock")(self._stock_body)
         self._feel = self.app.step(name="feel")(self._feel_body)
         self._readers = {step: self._declare_reader(step) for step in STEPS}
+        self._talker = Talker(self.app, process, world, code)
         self._child = self.app.workflow(name="child")(self._child_body)
         self.main = self.app.workflow(name="main")(self._main_body)
         for node in [node for program in programs.values() for node in _walk(program) if node.kind == "effect"]:
@@ -162,7 +191,10 @@ class Agent:
         """Returns the keys of the node's effects that stand, and the messages that it received."""
         match node.kind:
             case "effect":
-                return await self._act(run, node, place)
+                return await self._act(run, node, place, await self._think(place))
+            case "conversation":
+                amount = await self._talker.talk(place, node.traits)
+                return await self._act(run, node.parts[0], place, amount) if node.parts else []
             case "step" | "fail":
                 await self._think(place, node.kind == "fail")
             case "read":
@@ -233,8 +265,7 @@ class Agent:
             pass
         return []
 
-    async def _act(self, run: str, node: Node, place: str) -> list[str]:
-        amount = await self._think(place)
+    async def _act(self, run: str, node: Node, place: str, amount: int) -> list[str]:
         if node.traits["guard"]:
             await self._stock(place)
         self._world.orders.note_call(context.in_workflow("An effect").execution.replay.unclaimed)

@@ -7,6 +7,7 @@ from typing import Any
 from waypost._client import Client
 from waypost._errors import RunStopped, StoreError
 from waypost.testing._simulation import programs
+from waypost.testing._simulation.deploys import Deploys
 from waypost.testing._simulation.machine import Machine, Process
 from waypost.testing._simulation.orders import Trace, trace
 from waypost.testing._simulation.people import Person
@@ -20,19 +21,24 @@ _ENDED = ("completed", "cancelled")
 
 
 class Scenario:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, deploys: bool = False) -> None:
         self._chance = random.Random(seed)
         self._machine = Machine(self._chance)
         self.world = World(self._machine)
         self._change_odds = self._chance.choice([0, 0, 0.02, 0.1])
         runs = ("a", "b")[: self._chance.randint(1, 2)]
         self._programs = {run: programs.generate(self._chance, reads=bool(self._change_odds)) for run in runs}
+        edits = random.Random(f"deploys {seed}")  # its own generator, so that a seed without deploys is unaffected
+        self._deploys, self._has_deploys = Deploys(edits, self.world.counts), deploys
+        self._are_alike = deploys and edits.random() < 0.4
+        for run in runs if deploys else ():
+            self._programs[run] = programs.add_conversations(edits, self._programs[run], alike=self._are_alike)
         self._kill_odds = self._chance.choice([0, 0.01, 0.04])
         self._freeze_odds = self._chance.choice([0, 0.02])
         self._living: dict[Process, asyncio.Task[Any]] = {}
         self._operator_process = Process(self._machine, lambda _: None)
-        self._client = Client(Agent(self._operator_process, self.world, {}).app)
-        self._person = Person(self._machine, self.world, self._client)
+        self._client = Client(Agent(self._operator_process, self.world, {}, self._deploys.history[0]).app)
+        self._person = Person(self._machine, self.world, self._client, self._may_edits_block)
 
     def play(self) -> None:
         faulty_rounds = self._chance.randint(2, 15)
@@ -57,13 +63,19 @@ class Scenario:
         self._check_runs(found)
         self._raise_faults()
 
+    def _may_edits_block(self) -> bool:
+        """After any edit, conversations that open alike may be impossible to tell apart, and so be asked again."""
+        return bool(self._deploys.edited) if self._are_alike else not self._deploys.are_harmless
+
     def _raise_faults(self) -> None:
         if self.world.faults:
             raise AssertionError(self.world.faults[0])
 
     def _spawn(self) -> None:
+        if self._has_deploys and not self.world.reliable:
+            self._deploys.maybe_deploy()
         process = Process(self._machine, self._at_point)
-        agent = Agent(process, self.world, self._programs)
+        agent = Agent(process, self.world, self._programs, self._deploys.history[-1])
 
         async def drive(run: str) -> None:
             trace.set(Trace(run))
@@ -143,7 +155,8 @@ class Scenario:
 
     def describe(self) -> str:
         runs = [self._client.explain(run.run).to_text(everything=True) for run in self._client.list() if not run.parent]
-        return "\n\n".join([*(f"{run}: {program}" for run, program in self._programs.items()), *runs])
+        versions = ["\n".join(map(repr, self._deploys.history))] if self._has_deploys else []
+        return "\n\n".join([*(f"{run}: {program}" for run, program in self._programs.items()), *versions, *runs])
 
     def close(self) -> None:
         for process in [*self._living, self._operator_process]:

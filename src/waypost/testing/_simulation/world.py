@@ -4,7 +4,9 @@ import heapq
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from waypost.testing._simulation.deploys import Code
 from waypost.testing._simulation.machine import Machine
 from waypost.testing._simulation.orders import ORDERS, Orders
 
@@ -26,6 +28,14 @@ class Action:
     order: str | None = None
 
 
+class Asked(NamedTuple):
+    code: Code
+    prompt: list[Any]
+    """The system prompt, the model and its tools. Only a deploy excuses a difference in these."""
+    matter: list[Any]
+    """The other arguments, and the messages after the system prompt, without the layout of tools' results."""
+
+
 class World:
     def __init__(self, machine: Machine) -> None:
         self.counts: Counter[str] = Counter()
@@ -33,6 +43,8 @@ class World:
         self.landed: dict[str, Action] = {}
         self.undone: set[str] = set()
         self.approvals: Counter[tuple[str, str, int]] = Counter()
+        self.asked: list[Asked] = []
+        """What the model was shown, by the number of its answer."""
         self.stock = 0
         self.orders = Orders(machine)
         self.reliable = False
