@@ -223,6 +223,19 @@ def test_only_a_single_record_that_no_other_request_equals_is_kept(desk, shape, 
     assert notes("asked") == list(old + asked)
 
 
+def test_a_reworded_conversation_does_not_take_the_log_of_a_later_one_that_opens_like_it(desk):
+    def in_turn(*systems):
+        async def body(judge):
+            return [await judge(opened(system)) for system in systems]
+
+        return body
+
+    assert replayed(desk, in_turn("a"), in_turn("x", "x")) == ["a", "x"]
+    assert notes("asked") == ["a", "x"]
+    with desk.app() as app:
+        assert len(waypost.Client(app)._conversations_of("r")) == 2
+
+
 def test_a_stream_is_kept_too(desk):
     for model in ("large", "small"):
         with desk.app() as app:

@@ -2,6 +2,9 @@
 
 A log's key comes from the place in the run where the conversation was made. A deploy that adds or removes a call moves
 that place. So the log is recognised by its *opening*: its system messages, and the first message after those.
+
+A log that has stood for a reworded opening gets an empty *mark*, which is a header with no entries. A later
+conversation may be stored with that very opening, and the mark keeps the next replay from confusing the two.
 """
 
 import functools
@@ -99,12 +102,27 @@ def recognise(caller: Caller, place: Place, format: str, opening: Opening) -> tu
         if taker != place and log.opening != opening:
             return place.key if log.key == place.spare_key else place.spare_key, False
     if taker != place:  # a conversation that only resembles this one has its log
-        header, app = Header(log.format, execution.run_id), execution.home.name
-        give_spare = functools.partial(
-            conversations.take, key=logs.stored_key(execution, taker.spare_key), app=app, name=None, new=header
-        )
-        BLOCKING.run(start_over(BLOCKING, execution, lambda tx: give_spare(tx, ttl_seconds=None)))
+        give_spare = functools.partial(_add_header, execution, logs.stored_key(execution, taker.spare_key), format)
+        BLOCKING.run(start_over(BLOCKING, execution, give_spare))
+    if log.opening.system != opening.system:
+        execution.write_later(functools.partial(_add_header, execution, _mark_of(execution, log, opening), format))
     return log.key, log.key == log.place.first_key
+
+
+def _add_header(execution: Execution, key: str, format: str, tx: Transaction) -> None:
+    conversations.take(tx, key, execution.home.name, None, Header(format, execution.run_id), None)
+
+
+def _mark_of(execution: Execution, log: Stored, opening: Opening) -> str:
+    head = functools.reduce(conversations.head_after, opening.system, "")
+    return logs.stored_key(execution, conversations.key_of(log.key, head))
+
+
+def _first_marked(execution: Execution, candidates: Iterable[Stored], opening: Opening) -> Stored | None:
+    """The first of these logs that has stood for this opening in an earlier replay."""
+    marks = {_mark_of(execution, log, opening): log for log in candidates}
+    stored = execution.read(lambda tx: conversations.formats_of(tx, marks)) if marks else {}
+    return next((log for mark, log in marks.items() if mark in stored), None)
 
 
 def _comparable(stored: list[Stored], format: str, opening: Opening) -> list[Stored]:
@@ -142,9 +160,9 @@ def _moved(
     others = found.by_scope[place.scope].get(opening.first, []) if points else []
     others = _comparable(others, format, opening)
     alike = [log for log in dict.fromkeys([*own, *others]) if log.opening.first == opening.first]
-    for log in alike:
+    for at, log in enumerate(alike):
         if log.opening == opening and (is_free(log) or found.takers[log.key][1] != opening):
-            return log
+            return _first_marked(caller.execution, filter(is_free, alike[:at]), opening) or log
     free = [log for log in alike if is_free(log)]
     rivals = [log for log in alike if log.place.after == place.after] or free
     return next((log for log in rivals if is_free(log)), None) if len({log.opening for log in rivals}) == 1 else None

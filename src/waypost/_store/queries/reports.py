@@ -252,7 +252,10 @@ def for_rewind(tx: Transaction, run_id: str, number: int, *, branched: bool) -> 
 
 def conversations_of(tx: Transaction, run_id: str, keys: Sequence[str]) -> list[tuple[str, str | None, str]]:
     """The key, id and format of the conversations in `keys`, and of those that the run holds or has added to."""
-    own = "SELECT id FROM waypost_conversations WHERE run = ?"
+    own = (
+        "SELECT id FROM waypost_conversations WHERE run = ? "
+        "AND (name IS NOT NULL OR EXISTS (SELECT 1 FROM waypost_entries WHERE conversation = id))"
+    )
     leaning = "SELECT DISTINCT conversation FROM waypost_entries WHERE run = ? AND source IS NOT NULL"
     found = [key for sql in (own, leaning) for (key,) in tx.execute(f"{sql} LIMIT 50", (run_id,)).fetchall()]
     sql = "SELECT id, name, format FROM waypost_conversations WHERE id = ?"
