@@ -64,6 +64,8 @@ class Talker:
     async def talk(self, place: str, traits: dict[str, Any]) -> int:
         """Holds a conversation, and returns the amount that the model decided on."""
         await self._glance(place, 0)
+        if traits["hesitates"]:  # no replay skips this, so tasks come here in another order than they first did
+            await asyncio.sleep(traits["hesitates"])
         chat = Conversation("openai-chat")
         chat.append({"role": "system", "content": self._system(traits)})
         question = f"Question {traits['question'] or place} in version {self._code.question * traits['is_edited']}"
@@ -71,9 +73,13 @@ class Talker:
 
         async def turn(state: dict[str, Any]) -> dict[str, Any] | Done[int]:
             chat, said, turns = state["chat"], state["said"], state["turns"]
-            answer = await self._decide(chat, said, traits)
             if turns == traits["turns"]:
-                return Done(answer["amount"])
+                # A panel of models is asked at one point of one conversation.
+                panel = [traits | {"model": traits["model"] + 100 * seat} for seat in range(traits["panel"])]
+                asks = [self._decide(chat, said, member) for member in panel]
+                answers = await asyncio.gather(*asks) if len(asks) > 1 else [await asks[0]]
+                return Done(answers[-1]["amount"])
+            answer = await self._decide(chat, said, traits)
             said = [*said, *await self._use_tools(chat, answer["number"], f"{place} turn {turns}")]
             if traits["follows_up"]:
                 said.append(f"Follow-up in version {self._code.follow_up}")

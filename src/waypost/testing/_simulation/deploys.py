@@ -26,10 +26,10 @@ class Code(NamedTuple):
     follow_up: int = 0
 
 
-_HARMLESS = (("prompt", "model", "tools", "side_reads", "read_order"), ("prompt", "model", "tools", "layout"))
-"""The sets of edits after which every recorded decision must stand.
+_HARMLESS = ("prompt", "model", "tools", "side_reads", "read_order")
+"""The edits after which every recorded decision must stand.
 
-A tool's result in a new layout may come from a read that was added or removed, so those two together are not harmless.
+A new layout is not one: the engine asks again if an added read or another task may have changed the tool's result.
 """
 
 
@@ -38,7 +38,7 @@ class Deploys:
         self.history = [Code(side_reads=chance.randrange(8))]
         self._chance = chance
         self._counts = counts
-        self._editable = chance.choices([(), *_HARMLESS, Code._fields], [1, 2, 1, 4])[0]
+        self._editable = chance.choices([(), _HARMLESS, Code._fields], [1, 3, 4])[0]
 
     def maybe_deploy(self) -> None:
         chance, code = self._chance, self.history[-1]
@@ -58,4 +58,4 @@ class Deploys:
 
     @property
     def are_harmless(self) -> bool:
-        return any(self.edited <= set(edits) for edits in _HARMLESS)
+        return self.edited <= set(_HARMLESS)

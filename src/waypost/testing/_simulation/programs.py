@@ -71,20 +71,24 @@ def _effect(chance: random.Random, *, reads: bool) -> Node:
 def add_conversations(chance: random.Random, program: Node, *, alike: bool) -> Node:
     """The workflow with conversations among its parts, and then a wait, so that a deploy finds it unfinished.
 
-    With `alike`, they open with the same question, and so differ in little more than their prompts.
+    With `alike`, they open with the same question, and so differ in little more than their prompts, and some
+    ask two models at once.
     """
 
     def conversation() -> Node:
         traits: dict[str, Any] = {name: chance.random() < 0.4 for name in ("is_edited", "follows_up", "in_passes")}
         traits |= {name: chance.randint(0, 1) for name in ("persona", "model")}
         traits |= {"turns": chance.randint(0, 2), "topic": chance.choice("sst"), "question": "alike" * alike}
+        traits["hesitates"] = chance.choice([0, 0, chance.uniform(0, 0.1)])
+        traits["panel"] = chance.choice([1, 1, 2]) if alike else 1
         return Node("conversation", [_effect(chance, reads=False)] * (chance.random() < 0.7), traits)
 
     groups = [node for node in _walk(program) if node.parts]
     for group in chance.choices(groups, k=chance.randint(1, 2)):
         for _ in range(chance.randint(1, 2)):
             group.parts.insert(chance.randint(0, len(group.parts)), conversation())
-    first = Node(chance.choice(["sequence", "gather"]), [conversation() for _ in range(chance.randint(1, 3))])
+    tasks = [[*[Node("step")] * chance.randint(0, 3), conversation()] for _ in range(chance.randint(1, 3))]
+    first = Node(chance.choice(["sequence", "gather", "gather"]), [Node("sequence", parts) for parts in tasks])
     waits = [Node("sleep", traits={"seconds": 100}), Node("receive")]
     return Node("sequence", [first, waits[0], program, conversation(), waits[1]])
 
