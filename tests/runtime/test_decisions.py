@@ -236,6 +236,46 @@ def test_a_reworded_conversation_does_not_take_the_log_of_a_later_one_that_opens
         assert len(waypost.Client(app)._conversations_of("r")) == 2
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["a conversation each", "one conversation"])
+def test_unchanged_code_does_not_act_on_the_answer_of_a_sibling_that_is_slow_to_replay(desk, shared):
+    with desk.app() as app:
+
+        @app.effect
+        async def post(text):
+            note("posts", text)
+
+        @app.step
+        async def judge(chat, prompt):
+            return chat.window()[0]["content"] + prompt
+
+        @app.workflow
+        async def main():
+            chat, posted = opened() if shared else None, asyncio.Event()
+
+            async def review(who):
+                return await (judge(chat, who) if shared else judge(opened(who), ""))
+
+            async def first():
+                await waypost.receive("go")
+                await post(await review("first"))
+                posted.set()
+
+            async def second():
+                if is_replay:
+                    await posted.wait()
+                await review("second")
+
+            await asyncio.gather(first(), second())
+
+        is_replay = False
+        with pytest.raises(waypost.RunWaiting):
+            asyncio.run(main.run("r"))
+        waypost.Client(app).send("r", "go", None)
+        is_replay = True
+        asyncio.run(main.run("r"))
+    assert notes("posts") == ["first"]
+
+
 def test_a_stream_is_kept_too(desk):
     for model in ("large", "small"):
         with desk.app() as app:

@@ -20,6 +20,7 @@ from waypost._runtime.extension import (
     BLOCKING,
     Caller,
     Execution,
+    has_built_on,
     lane,
     note_changed_message,
     recorded_points,
@@ -163,6 +164,8 @@ def _moved(
     for at, log in enumerate(alike):
         if log.opening == opening and (is_free(log) or found.takers[log.key][1] != opening):
             return _first_marked(caller.execution, filter(is_free, alike[:at]), opening) or log
+    if lane() is not caller.trunk:  # a log from elsewhere may be a slow sibling's, so guess only to save the run's work
+        alike = [log for log in alike if log.place == place or has_built_on(caller, log.place.after)]
     free = [log for log in alike if is_free(log)]
     rivals = [log for log in alike if log.place.after == place.after] or free
     return next((log for log in rivals if is_free(log)), None) if len({log.opening for log in rivals}) == 1 else None

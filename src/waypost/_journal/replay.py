@@ -152,6 +152,7 @@ class Replay:
         self._cleared = False
         self._places = [(call.scope, call.after) for call in calls]
         self._points: defaultdict[str, set[int]] | None = None
+        self._last_built: dict[str | None, int] | None = None
         self._twins_made: dict[str, Counter[tuple[_Identity, int]]] = {}
         self._counted_inside: dict[str, set[str]] = {}
         """For each scope, the scopes in it that have counts."""
@@ -206,6 +207,16 @@ class Replay:
             for its_scope, after in self._places:
                 self._points[its_scope].add(after)
         return self._points.get(scope, set())
+
+    def has_built_on(self, scope: str, number: int) -> bool:
+        """Whether the run went on from this call to an effect, or to a call on the trunk of the scope."""
+        if self._last_built is None:
+            self._last_built = {
+                None if call.entry else call.scope: call.number
+                for call in self.unclaimed.values()
+                if call.entry or call.twin is None
+            }
+        return number < max(self._last_built.get(None, 0), self._last_built.get(scope, 0))
 
     def count_twin(self, request: Request) -> None:
         """Sets the `twin` of a call made off the trunk.

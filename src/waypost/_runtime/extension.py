@@ -98,6 +98,7 @@ __all__ = [
     "current_task",
     "current_try",
     "framework_scopes",
+    "has_built_on",
     "has_unclaimed_effects",
     "impure_call_error",
     "in_workflow",
@@ -190,6 +191,12 @@ def note_changed_message(execution: Execution, position: int, old: bytes, new: b
     """Has the report of a later divergence name this message, unless it names an earlier one."""
     replay, scrub = execution.replay, execution.home.codec.scrubber.text
     replay.changed_message = replay.changed_message or divergence.of_message(position, old, new, scrub)
+
+
+def has_built_on(caller: Caller, number: int) -> bool:
+    """Whether an earlier execution went on from this call to an effect, or to a call on the caller's trunk."""
+    with caller.execution.lock:
+        return caller.execution.replay.has_built_on(caller.scope, number)
 
 
 def newest_seen(execution: Execution) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from waypost._errors import Undecodable
 from waypost._journal.records import Call
-from waypost._journal.replay import Request
+from waypost._journal.replay import Replay, Request
 from waypost._journal.states import Kind, State, Status
 from waypost._policy import prompts
 from waypost._runtime.declarations.signatures import Arguments
@@ -73,6 +73,10 @@ async def keep(
                 await idle.tick(driver, execution.changed.version)
                 with execution.lock:
                     call = find()
+        # The sibling may be slower still. If nothing rests on the record yet, asking again is safe and loses little.
+        with execution.lock:
+            if call and transcript and not _is_relied_on(replay, call):
+                return
     if call is None:
         return
     with execution.lock:
@@ -91,6 +95,10 @@ async def start_over(driver: Driver, execution: Execution, correction: Work[obje
         runs.set_status(tx, execution.run_id, Status.QUEUED)
 
     await execution.end(driver, queue, Status.QUEUED)
+
+
+def _is_relied_on(replay: Replay, call: Call) -> bool:
+    return replay.is_followed(call.number) or replay.has_built_on(call.scope, call.number)
 
 
 def _single(request: Request, found: list[Call]) -> Call | None:
