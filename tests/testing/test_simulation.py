@@ -5,10 +5,12 @@ import re
 
 import pytest
 
+from waypost._context.conversation import Conversation
 from waypost._journal import premises as premise_rules
 from waypost._journal.records import LAST_NUMBER
 from waypost._journal.replay import Replay
 from waypost._journal.states import Kind, State
+from waypost._policy import prompts
 from waypost._runtime.effects import effects, undos
 from waypost._runtime.premises import rechecks
 from waypost._store.tables import calls, premises, runs
@@ -24,7 +26,15 @@ def test_every_promise_holds_under_faults(first):
         assert any(count[event] for count in counts), f"no seed had any {event}"
 
 
+@pytest.mark.slow
+def test_deploys_repeat_no_effect_and_give_no_step_the_result_of_another():
+    counts = [simulate(seed, deploys=True) for seed in range(14)]
+    for event in ("deploys", "rollbacks", "decisions kept", "divergences", "kills", "completed"):
+        assert any(count[event] for count in counts), f"no seed had any {event}"
+
+
 def test_a_seed_repeats():
+    assert simulate(1, deploys=True) == simulate(1, deploys=True)
     assert [simulate(seed) for seed in range(5)] == [simulate(seed) for seed in range(5)]
 
 
@@ -112,9 +122,42 @@ def replaced_for_good(patch):
 def test_a_deliberate_breakage_is_caught_and_names_its_seed(monkeypatch, breakage, first_seed, symptom):
     """`first_seed` only saves time: it is the first that noticed when the simulator was last changed."""
     breakage(monkeypatch)
+    expect_failure(first_seed, symptom)
+
+
+def every_argument_is_a_prompt(patch):
+    patch.setattr(prompts, "is_prompt", lambda _: True)
+
+
+def every_tool_result_stands(patch):
+    patch.setattr(Replay, "has_departed_at", lambda *_: False)
+
+
+def every_follow_up_stands(patch):
+    stands_for = Conversation._stands_for
+    patch.setattr(
+        Conversation, "_stands_for", lambda chat, *given: b"Follow-up" in given[1] or stands_for(chat, *given)
+    )
+
+
+@pytest.mark.parametrize(
+    ("breakage", "first_seed", "symptom"),
+    [
+        (every_argument_is_a_prompt, 6, "was handed the answer to"),
+        (every_tool_result_stands, 3, "was handed the answer to"),
+        (every_follow_up_stands, 56, "was handed the answer to"),
+        (no_rule_2, 0, "repeats"),
+    ],
+)
+def test_a_deliberate_breakage_is_caught_after_a_deploy(monkeypatch, breakage, first_seed, symptom):
+    breakage(monkeypatch)
+    expect_failure(first_seed, symptom, deploys=True)
+
+
+def expect_failure(first_seed, symptom, **options):
     for seed in range(first_seed, first_seed + 500):
         try:
-            simulate(seed)
+            simulate(seed, **options)
         except AssertionError as failure:
             if re.match(rf"Seed {seed}: .*({symptom})", str(failure)):
                 return
