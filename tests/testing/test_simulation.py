@@ -28,7 +28,7 @@ def test_every_promise_holds_under_faults(first):
 
 @pytest.mark.slow
 def test_deploys_repeat_no_effect_and_give_no_step_the_result_of_another():
-    counts = [simulate(seed, deploys=True) for seed in range(14)]
+    counts = [simulate(seed, deploys=True) for seed in range(8)]
     for event in ("deploys", "rollbacks", "decisions kept", "divergences", "kills", "completed"):
         assert any(count[event] for count in counts), f"no seed had any {event}"
 

@@ -86,12 +86,12 @@ class Talker:
                 chat.append({"role": "user", "content": said[-1]})
             return state | {"chat": chat, "said": said, "turns": turns + 1}
 
-        state: dict[str, Any] | Done[int] = {"place": place, "chat": chat, "said": [question], "turns": 0}
+        state: dict[str, Any] = {"place": place, "chat": chat, "said": [question], "turns": 0}
         if traits["in_passes"]:
             return await loop(turn, state)
-        while not isinstance(state, Done):
-            state = await turn(state)
-        return state.result
+        while not isinstance(reached := await turn(state), Done):
+            state = reached
+        return reached.result
 
     async def _decide(self, chat: Conversation, said: list[str], traits: dict[str, Any]) -> dict[str, int]:
         code, world = self._code, self._world
