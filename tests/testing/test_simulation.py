@@ -43,6 +43,11 @@ def test_the_checker_allows_for_what_parallel_branches_have_read_and_been_told(s
     simulate(seed)
 
 
+@pytest.mark.parametrize("seed", [1022, 1036], ids=["a renamed read taken back", "a moved conversation in a loop"])
+def test_what_deploys_have_broken_stays_mended(seed):
+    simulate(seed, deploys=True)
+
+
 def no_fence(patch):
     patch.setattr(runs, "hold", lambda tx, run_id, epoch, progress=False: runs.interrupt_of(tx, run_id))
     patch.setattr(runs, "renew", lambda tx, epochs, _: [True for _ in epochs])

@@ -25,6 +25,8 @@ _Bucket: TypeAlias = OrderedDict[int, Call]
 
 _OWED_BY_NAME = frozenset({Kind.STEP, Kind.TIMER, Kind.CHILD, Kind.LOOP})
 _ACTS = frozenset({Kind.EFFECT, Kind.UNDO, Kind.EMIT})
+_WORK = _ACTS | {Kind.CHILD, Kind.LOOP}
+"""The kinds of calls that block the run if a replay makes them with other arguments."""
 
 
 @dataclass(slots=True)
@@ -182,8 +184,11 @@ class Replay:
         return self._last in self.unclaimed
 
     def has_departed_at(self, number: int) -> bool:
-        """Whether the workflow lacks this call's outcome, or has one that it lacked when it went on from there."""
-        if number in self.unclaimed:
+        """Whether the workflow lacks an outcome up to this call, or has one that it lacked when it went on from there.
+
+        An earlier one counts too: after a deploy is taken back, older records stand in for the reads that it made.
+        """
+        if (earliest := self.next_in_line()) and earliest.number <= number:
             return True
         line = self._line
         for place in range(bisect.bisect_left(line, -number, key=lambda call: -call.number) - 1, -1, -1):
@@ -209,12 +214,12 @@ class Replay:
         return self._points.get(scope, set())
 
     def has_built_on(self, scope: str, number: int) -> bool:
-        """Whether the run went on from this call to an effect, or to a call on the trunk of the scope."""
+        """Whether the run went on from this call to an effect, a child, a loop or a call on the scope's trunk."""
         if self._last_built is None:
             self._last_built = {
-                None if call.entry else call.scope: call.number
+                None if call.kind in _WORK else call.scope: call.number
                 for call in self.unclaimed.values()
-                if call.entry or call.twin is None
+                if call.kind in _WORK or call.twin is None
             }
         return number < max(self._last_built.get(None, 0), self._last_built.get(scope, 0))
 

@@ -194,7 +194,7 @@ def note_changed_message(execution: Execution, position: int, old: bytes, new: b
 
 
 def has_built_on(caller: Caller, number: int) -> bool:
-    """Whether an earlier execution went on from this call to an effect, or to a call on the caller's trunk."""
+    """Whether an earlier execution went on from this call to work that a new answer could put at stake."""
     with caller.execution.lock:
         return caller.execution.replay.has_built_on(caller.scope, number)
 
