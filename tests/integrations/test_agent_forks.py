@@ -14,7 +14,7 @@ import waypost
 import waypost.testing
 from waypost._journal.records import is_named
 from waypost._store.queries import deletion
-from waypost.integrations.langgraph import WaypostGraph, WaypostSaver
+from waypost.integrations.langgraph import WaypostGraph, WaypostSaver, WaypostStore
 from waypost.integrations.openai_agents import WaypostSession
 from waypost.integrations.pydantic_ai import WaypostDurability
 
@@ -146,3 +146,33 @@ def test_an_agent_is_replayed_and_forked_with_another_bundle(async_project, agen
     assert counts(client) == before
     assert [each.verdict for each in client.replay(app)] == ["same", "same"]
     assert finish(module.main.run("last")) == "paid 500"
+
+
+@program
+def shelving(app):
+    store = WaypostStore(app.memory("facts"))
+
+    @app.step
+    def is_changed() -> bool:
+        return False
+
+    @app.workflow
+    def main():
+        if is_changed():
+            store.put(("users", "cy"), "drink", {"text": "green tea"})
+            store.put(("users", "ann"), "drink", {"text": "coffee"})
+            store.delete(("users", "bob"), "drink")
+        searches = [{}, {"query": "tea"}, {"filter": {"text": "coffee"}}, {"offset": 2}]
+        found = [[item.value["text"] for item in store.search(("users",), **each)] for each in searches]
+        return found, [namespace[1] for namespace in store.list_namespaces()]
+
+
+def test_a_langgraph_store_shows_a_fork_its_own_writes(sync_project):
+    module = sync_project.load(shelving)
+    for user in ("ann", "bob", "di"):
+        module.store.put(("users", user), "drink", {"text": "tea"})
+    real = module.main.run("r")
+    waypost.Client(module.app).fork(module.app, "r", id="f", replace={1: True})
+    found = [["coffee", "green tea", "tea"], ["green tea", "tea"], ["coffee"], ["tea"]]
+    assert module.main.resume("f") == (found, ["ann", "cy", "di"])
+    assert module.main.run("later") == real

@@ -47,6 +47,11 @@ def row_of(version: Version, score: float = 0.0) -> list[Any]:
     return [*version[:-1], blobs.unwrap(version.value).decode("utf-8", "surrogatepass"), score]
 
 
+def version_of(row: Sequence[Any]) -> Version:
+    key, version, state, run, call, at, expires_at, text, _ = row
+    return Version(key, version, state, run, call, at, expires_at, blobs.wrap(text.encode("utf-8", "surrogatepass")))
+
+
 def fact_of(scope: Scope, row: Sequence[Any], decode: Callable[[Tree], Any]) -> Fact:
     key, version, state, run, call, at, expires_at, text, score = row
     value = decode(blobs.parse(text.encode("utf-8", "surrogatepass")))

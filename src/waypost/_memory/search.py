@@ -7,12 +7,11 @@ from waypost._errors import UsageError
 from waypost._memory import facts, words
 from waypost._memory.access import Access, Found
 from waypost._memory.backfill import Indexer
-from waypost._memory.overlays import Overlay
+from waypost._memory.overlays import Overlay, matches
 from waypost._memory.ranking import Search
 from waypost._policy.retries import whole_number
 from waypost._store.interface import Transaction
 from waypost._store.tables.memory.memories import Scope
-from waypost._values import blobs
 from waypost._values.codec import Codec
 from waypost._values.encoding import Purpose, to_tree
 
@@ -44,13 +43,9 @@ class Finder:
             def work(tx: Transaction) -> Found:
                 return [facts.row_of(*hit) for hit in search.run(tx)]
 
-            def is_wanted(row: list[Any]) -> bool:
-                own = words.of_value(scope.id, blobs.parse(row[7].encode("utf-8", "surrogatepass"))).keys()
-                return own >= set(fields) and (query is None or not own.isdisjoint(words.of_query(scope.id, query)))
-
             found = await access.read(work)
             if access.fork:  # its own memories have no rank, and come first
-                changed = Overlay(access.fork, scope).applied(found, is_wanted)
+                changed = Overlay(access.fork, scope).applied(found, lambda row: matches(scope, row, query, fields))
                 own = [row for row in reversed(changed) if row not in found]
                 return [*own, *(row for row in changed if row in found)][:limit]
             return found

@@ -27,6 +27,7 @@ from waypost._memory import facts, words
 from waypost._memory.access import Access, Found, current_access
 from waypost._memory.facts import Fact
 from waypost._memory.memory import Memory
+from waypost._memory.overlays import Changes, Overlay, matches
 from waypost._memory.ranking import Search
 from waypost._policy.retries import whole_number
 from waypost._runtime.extension import ASYNC, BLOCKING, Caller, Driver, current_place
@@ -136,14 +137,27 @@ class WaypostStore(BaseStore):
         prefix = next((condition.path for condition in conditions if condition.match_type == "prefix"), ())
         within = whole._replace(parts=tuple(itertools.takewhile(lambda part: part != "*", prefix)))
 
-        def work(tx: Transaction) -> Found:
-            scopes = (each for each, _ in memories.inside(tx, within) if all(test(each.parts) for test in tests))
-            live = (scope.parts[:depth] for scope in scopes if memories.newest(tx, scope.id, [], 1))
+        def work(changes: Changes, tx: Transaction) -> Found:
+            own = {scope for (scope, _), row in changes.rows.items() if row}
+
+            def is_live(scope: Scope) -> bool:
+                serials = memories.newest(tx, scope.id, [], len(changes.rows) + 1)
+                if not (changes.rows or changes.emptied):
+                    return bool(serials)
+                real = memories.versions_at(tx, scope.id, serials).values()
+                return scope in own or not all(changes.hides(scope, version.key) for version in real)
+
+            every = sorted(own.union(scope for scope, _ in memories.inside(tx, within)))
+            scopes = (each for each in every if all(test(each.parts) for test in tests))
+            live = (scope.parts[:depth] for scope in scopes if is_live(scope))
             distinct = (list(parts) for parts, _ in itertools.groupby(live))
             return list(itertools.islice(distinct, window.start, window.stop))
 
+        async def find(access: Access) -> Found:
+            return await access.read(functools.partial(work, _changes(access, within)))
+
         asked = op._asdict() | {"match_conditions": [[kind, list(path)] for kind, path in conditions]}
-        return list(map(tuple, await self._recall(driver, "list_namespaces", whole, asked, lambda at: at.read(work))))
+        return list(map(tuple, await self._recall(driver, "list_namespaces", whole, asked, find)))
 
     async def _search(self, driver: Driver, op: SearchOp) -> list[Fact]:
         within, window = facts.scope_in(self.memory._whole, op.namespace_prefix, whole=True), _window(op)
@@ -194,6 +208,9 @@ class WaypostStore(BaseStore):
     ) -> list[_Hit]:
         indexer = self.memory._indexer
         meaning = await indexer.meaning(access, within, query) if indexer and query and query.strip() else None
+        changes = _changes(access, within)
+        puts = [(scope, row) for (scope, _), row in reversed(changes.rows.items()) if row]
+        own = [(scope, facts.version_of(row), 0.0) for scope, row in puts if matches(scope, row, query or None, [])]
 
         def newest(tx: Transaction, scope: Scope, count: int) -> Iterator[_Hit]:
             done, most = 0, min(window.stop, _PAGE_ROWS)
@@ -215,9 +232,15 @@ class WaypostStore(BaseStore):
         def work(tx: Transaction) -> list[_Hit]:
             each = [(best if query else newest)(tx, *shelf) for shelf in memories.inside(tx, within)]
             merged = heapq.merge(*each, key=lambda hit: (hit[2], hit[1].at), reverse=True)
-            return list(itertools.islice(merged, window.start, window.stop))
+            real = (hit for hit in merged if not changes.hides(hit[0], hit[1].key))
+            hits = itertools.chain((hit for hit in own if passes(hit[1])), real)  # a fork's own have no rank
+            return list(itertools.islice(hits, window.start, window.stop))
 
         return await access.read(work)
+
+
+def _changes(access: Access, within: Scope) -> Changes:
+    return Overlay(access.fork, within).changes() if access.fork else Changes({}, [])
 
 
 def _window(op: SearchOp | ListNamespacesOp) -> slice:
