@@ -219,8 +219,10 @@ class Client:
         """
         if (here := context.place.get()) and here.execution.fork:
             if not decisions.was_sent(self._store, run_id, topic, id):
-                BLOCKING.run(fakes.hold_back_unrecorded(BLOCKING, here, f"sent run {run_id} a message on {topic}"))
+                what = f"sent run {run_id} a message on {topic}"
+                BLOCKING.run(fakes.hold_back_unrecorded(BLOCKING, here, what, has_id=id is not None))
             return False
+        audit_log.refuse_stray("send a message")
         return decisions.send(self._store, run_id, topic, value, id, call)
 
     def pause(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Loads the user's code from FILE:NAME, and converts JSON input by its annotations."""
 
 import asyncio
+import contextlib
 import difflib
 import importlib
 import os
@@ -17,7 +18,7 @@ from waypost._app.handles import definition_of
 from waypost._app.state import AppState
 from waypost._errors import UsageError
 from waypost._journal.states import FINAL
-from waypost._operations.audit_log import PROGRAM, Deed, acting, is_by_hand
+from waypost._operations.audit_log import PROGRAM, Deed, acting, is_by_hand, only_forks
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._runtime.declarations.effect import EffectDefinition
 from waypost._runtime.declarations.signatures import Arguments
@@ -126,10 +127,12 @@ class Target:
         typed = None if given is None or arguments is None else self._digest_of(given, arguments)
         runner = Runner(ASYNC if self.workflow.is_async else BLOCKING, self.workflow, run_id, arguments, typed=typed)
         store = self.home.engine().store
-        if is_by_hand() and not ((run := store.read(runner.find)) and run.status in FINAL):
+        run = store.read(runner.find)
+        if is_by_hand() and not (run and run.status in FINAL):
             store.write(Deed("run", run_id, workflow=self.workflow.name, status=run and str(run.status)).record)
         acting.set(PROGRAM)  # the run's own actions are not audited as a person's
-        return asyncio.run(runner.run()) if self.workflow.is_async else BLOCKING.run(runner.run())
+        with only_forks() if run and run.fork else contextlib.nullcontext():
+            return asyncio.run(runner.run()) if self.workflow.is_async else BLOCKING.run(runner.run())
 
     def start(self, run_id: str, given: Any, what: str) -> bool:
         """Queues a run with parsed JSON as its input, unless that has been done. Returns whether it is new."""

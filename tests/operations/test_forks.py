@@ -1,6 +1,8 @@
 """Forks and replays. What was sent is judged by the books that the programs keep outside Waypost."""
 
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
 
@@ -459,3 +461,120 @@ def test_a_path_that_forgets_about_forks_still_sends_nothing(sync_project, monke
     with pytest.raises(waypost.RunBlocked, match="would have run the"):
         sync_project.call(run="f")
     assert sent() == ([500], 1, 1)
+
+
+@program
+def streaming(app, look, decide):
+    @app.step
+    async def tell(text: str):
+        note("told")
+        yield text
+
+    @app.workflow
+    async def main():
+        return [chunk async for chunk in tell(await look("A1"))], await decide("late")
+
+
+def test_a_stream_that_is_not_live_gets_its_recorded_chunks(project):
+    project.write(refunding)
+    project.edit(streaming)
+    project.call()
+    assert replay(project, live="look")[0].verdict == "same"
+    assert fork(project, replace={1: "A1 is late"}, before="decide") == (["A1 is late"], 500)
+    assert len(notes("told")) == 1
+    assert fork(project, "g", replace={1: "lost"}, before="decide") == (["lost"], 500)
+
+
+@program
+def using_tools(app, look):
+    @app.step
+    async def ask(chat: waypost.Conversation) -> str:
+        return chat.window()[-1]["content"]
+
+    @app.workflow
+    async def main():
+        chat = waypost.Conversation("openai-chat")
+        chat.append({"role": "user", "content": "Well?"})
+        await ask(chat)
+        call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+        chat.append({"role": "assistant", "tool_calls": [call]})
+        (found,) = await asyncio.gather(look("A1"))
+        chat.append({"role": "tool", "tool_call_id": "1", "content": found})
+        return await ask(chat), await look("B2")
+
+
+def test_no_decision_is_kept_on_a_replaced_result(async_project):
+    async_project.write(refunding)
+    async_project.edit(using_tools)
+    async_project.call()
+    assert fork(async_project, replace={2: "lost"}, before=4)[0] == "lost"
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda listener, order: listener.start(order, 7),
+        lambda app, order: waypost.Client(app).send("w", "go", id=order),
+    ],
+)
+def test_a_replay_notices_a_start_or_a_message_that_its_origin_did_not_make(sync_project, act):
+    project = sync_project
+    project.write(refunding)
+    project.load().listener.start("w", 1)
+    project.call()
+    project.edit(BEFORE_PAYING=act)
+    project.call(run="s", order="B2")
+    before = project.dump()
+    for live in ((), "decide"):
+        found = {each.run: each for each in replay(project, live=live)}
+        assert (found["r"].verdict, found["s"].verdict) == ("unverified", "same")
+        assert "It would have" in found["r"].why
+    assert project.dump() == before
+
+
+@program
+def straying(app, facts, alone, listener):
+    @app.step
+    def decide(text: str) -> int:
+        client = waypost.Client(app)
+        acts = [
+            alone,
+            lambda: listener.start("l", 7),
+            lambda: client.send("r", "go"),
+            lambda: client.cancel("r"),
+            lambda: facts.put_sync(USER, "owed", 1),
+        ]
+        with ThreadPoolExecutor(1) as pool:
+            for act in acts:
+                note("refused", "A fork sends nothing" in str(pool.submit(act).exception()))
+        return 500
+
+
+def test_a_thread_without_the_context_of_its_fork_sends_nothing(sync_project):
+    project = sync_project
+    project.write(refunding, transacting)
+    project.call()
+    project.edit(straying)
+    with project.client() as client:
+        client.export("r.jsonl", run="r")
+    project.waypost("fork", "agent.py", "r", "--id", "f", "--before", "decide")
+    project.waypost("replay", "agent.py", "--live", "decide")
+    waypost.testing.replay("r.jsonl", project.load().main, live="decide")
+    assert (notes("refused"), notes("bank")) == ([True] * 15, [500])
+    project.load().alone()
+    assert notes("bank") == [500, 1]
+
+
+def test_an_upgraded_fork_keeps_its_bundle_and_sends_nothing(sync_project):
+    project = sync_project
+    project.write(refunding)
+    project.call()
+    app = project.load().app
+    with project.client() as client:
+        client.fork(app, "r", id="f", before="decide", bundle={"cents": 300})
+        assert client.upgrade(app, "f").ok
+        with pytest.raises(waypost.RunBlocked, match="cents=300"):
+            project.call(run="f")
+        assert client.upgrade(app, "f").ok
+    project.write(refunding, faking)
+    assert (project.call(run="f"), sent()) == ("would pay 300", ([500], 1, 1))

@@ -9,7 +9,7 @@ from waypost._journal.records import Event, Run
 from waypost._journal.states import FINAL, Reason, Status
 from waypost._operations.audit_log import Deed, check_reason
 from waypost._operations.decisions import decider, take_from_owner
-from waypost._runtime.declarations.base import DeclaringApp, newest_workflows, stored_bundle
+from waypost._runtime.declarations.base import DeclaringApp, extended_bundle, newest_workflows, stored_bundle
 from waypost._runtime.effects import renames
 from waypost._runtime.runs import dry_runs, worker
 from waypost._runtime.runs.dry_runs import Finding
@@ -99,6 +99,9 @@ def _upgrade(
     if run.status in FINAL:
         raise UsageError(f"Run {run_id} has ended, so there is nothing to upgrade.")
     bundle = stored_bundle(home)
+    if run.fork:  # its bundle is the experiment
+        own = store.read(lambda tx: runs.input_of(tx, run_id)[1])
+        bundle = extended_bundle(home, own) or own
     with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
         finding = pool.submit(dry_runs.dry_run, home, workflow, run, rows, bundle).result()
     if not passes(finding, strict):

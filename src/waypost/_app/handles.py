@@ -165,7 +165,8 @@ def workflow(definition: WorkflowDefinition, given: RunOptions = RunOptions()) -
         here = context.place.get()
         if lent.get():
             raise UsageError(f"{name}.start would not be part of this transaction; use waypost.emit after it.")
-        if not (here and here.execution.environment.is_dry_run):
+        fork = here and here.execution.fork
+        if not (here and here.execution.environment.is_dry_run) or (fork and fork.is_origin_in_store):
             await runner(driver, args, kwargs).start()
         return Outcome(args[0])
 

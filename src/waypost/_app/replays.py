@@ -105,6 +105,8 @@ async def replay_one(
     recording: Recording,
     live: Sequence[str],
     bundle: Mapping[str, Any] | None,
+    *,
+    is_in_store: bool,
 ) -> Replayed:
     home, origin = workflow.home, recording.run
     recording, steps = forks.with_bundle(home, recording, bundle), steps_in(recording)
@@ -115,7 +117,8 @@ async def replay_one(
 
     def prepare(tx: Transaction) -> None:
         tx.execute("UPDATE waypost_store SET id = ?", (recording.store_id,))  # it salts digests
-        forks.create(tx, workflow, recording, origin.id, forks.fork_of(origin, LAST_NUMBER, live=live), cut, "replay")
+        fork = forks.fork_of(origin, LAST_NUMBER, live=live, is_origin_in_store=is_in_store)
+        forks.create(tx, workflow, recording, origin.id, fork, cut, "replay")
 
     def conclude(tx: Transaction) -> tuple[Side, str]:
         side = side_of(tx, store, origin.id)
@@ -202,8 +205,8 @@ def replay(
     async def work(engine: Engine) -> None:
         for run in waiting:
             try:
-                found = forks.workflow_for(home, run)
-                done[run.id] = await replay_one(engine, found, forks.recording_of(store, run.id), names, bundle)
+                found, recording = forks.workflow_for(home, run), forks.recording_of(store, run.id)
+                done[run.id] = await replay_one(engine, found, recording, names, bundle, is_in_store=True)
             except (UsageError, WrongState) as refusal:
                 spent = {"original_tokens": run.tokens, "original_cost": Decimal(run.cost)}
                 done[run.id] = Replayed(run.id, run.workflow, "unverified", str(refusal), **spent)  # type: ignore[arg-type]

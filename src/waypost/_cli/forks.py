@@ -16,6 +16,7 @@ from waypost._cli import runs, terminal
 from waypost._cli.terminal import AsJson, By, File, Reason, RunId, StoreOption, say
 from waypost._client import Client
 from waypost._errors import UsageError
+from waypost._operations import audit_log
 
 _Bundle = Annotated[str | None, typer.Option(metavar="JSON", help="New values for entries of the bundle, or @FILE.")]
 
@@ -107,7 +108,8 @@ def replay(
     apps = [app for app in apps if any(name == workflow for _, name, _ in app._home.definitions)] or apps
     found: list[Replayed] = []
     columns = "Replaying", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with bar, audit_log.only_forks():
         task = bar.add_task("", total=None)
         for app in apps:
             with Client(_loading.store_of(app)) as client:

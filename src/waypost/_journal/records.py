@@ -53,6 +53,8 @@ class Fork(NamedTuple):
     """The steps that run again wherever they are."""
     replaced: Sequence[int] = ()
     """The calls whose results a person has replaced."""
+    is_origin_in_store: bool = False
+    """For a replay: whether the app's store has the origin, and so the runs and the messages that came from it."""
 
 
 FORK_BRANCH = 2

@@ -60,6 +60,29 @@ def hands_off(fork_id: str | None) -> Iterator[None]:
     _in_fork.reset(token)
 
 
+_only_forks: list[None] = []
+"""An item for each open `only_forks` block."""
+
+
+@contextlib.contextmanager
+def only_forks() -> Iterator[None]:
+    """For a process that drives nothing but forks. Code outside any run is then a fork's, in a thread of its own."""
+    _only_forks.append(None)
+    try:
+        yield
+    finally:
+        _only_forks.pop()
+
+
+def refuse_stray(action: str) -> None:
+    """Raises if a thread that has lost its fork's context is about to act on the real store."""
+    if _only_forks and not _in_fork.get():
+        raise UsageError(
+            f"A fork sends nothing, so a thread that it started cannot {action}. Thread pools lose the run: use "
+            "asyncio.to_thread, or pool.submit(contextvars.copy_context().run, function, ...)."
+        )
+
+
 def is_by_hand() -> bool:
     """Whether a person is acting, through a command, the API or the console.
 
@@ -99,6 +122,7 @@ class Deed:
     def __init__(self, action: str, subject: str = "", by: str | None = None, **detail: Any) -> None:
         if fork_id := _in_fork.get():
             raise UsageError(f"Run {fork_id} is a fork, so its code cannot {action} anything; do that in an effect.")
+        refuse_stray(f"{action} anything")
         actor = acting.get()
         account = f"token {actor.token}" if actor.token else f"{user()}@{socket.gethostname()}"
         self._by, self._action, self._subject = by or actor.name or user(), action, subject

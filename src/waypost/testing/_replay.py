@@ -12,7 +12,7 @@ from waypost._app.handles import definition_of
 from waypost._app.replays import Replayed
 from waypost._errors import UsageError
 from waypost._journal.states import Reason, Status
-from waypost._operations import backups
+from waypost._operations import audit_log, backups
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._store.addresses import Address
 from waypost._store.store import Store, keys_for
@@ -44,9 +44,9 @@ def replay(
     if forks.workflow_for(home, recording.run).name != definition.name:
         raise UsageError(f"{file} holds a run of {recording.run.workflow}, not of {definition.name}.")
     names = replays.check_live(home, live, lambda: replays.steps_in(recording))
-    with replays.scratch_engine(home, names) as engine:
+    with replays.scratch_engine(home, names) as engine, audit_log.only_forks():
         replayed: Replayed = replays.in_own_loop(
-            lambda: replays.replay_one(engine, definition, recording, names, bundle)
+            lambda: replays.replay_one(engine, definition, recording, names, bundle, is_in_store=False)
         )
     if not _passes(replayed, had_completed=recording.run.status is Status.COMPLETED):
         advice = "\nA step's recorded error is replayed; give its name in live= to run it." * bool(

@@ -105,12 +105,13 @@ async def _record(driver: Driver, execution: Execution, call: Call) -> Call:
     return call
 
 
-async def hold_back_unrecorded(driver: Driver, here: Caller | context.Inside, what: str) -> None:
-    """For a start or a message in a fork, which has no record. Returns if the origin went on from this point.
+async def hold_back_unrecorded(driver: Driver, here: Caller | context.Inside, what: str, *, has_id: bool) -> None:
+    """For a fork's start or message that is not in the store. Returns if the origin can be taken to have sent it too.
 
-    The origin then sent it too, as workflow code does at each replay.
+    That is so if the origin went on from this point, unless a replay would have found it in the store by its id.
     """
+    fork = here.execution.fork
     with here.execution.lock:
         is_passed = isinstance(here, Caller) and here.execution.replay.has_passed(here.scope, here.after)
-    if not is_passed:
+    if not is_passed or (has_id and fork and fork.is_origin_in_store):
         await forks.stop(driver, here.execution, what, "Put that in an effect, which can have a fake.")

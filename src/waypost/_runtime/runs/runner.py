@@ -62,6 +62,8 @@ class Runner:
         typed: str | None = None,
         engine: Engine | None = None,
     ) -> None:
+        if arguments is not None:
+            audit_log.refuse_stray(f"run {workflow.name}")
         self._driver = driver
         self._workflow = workflow
         self._id = check_id(run_id)
@@ -84,7 +86,8 @@ class Runner:
     async def start(self) -> None:
         if (here := context.place.get()) and here.execution.fork:
             if self._engine.store.read(self.find) is None:
-                await fakes.hold_back_unrecorded(self._driver, here, f"started run {self._id} of {self._workflow.name}")
+                what = f"started run {self._id} of {self._workflow.name}"
+                await fakes.hold_back_unrecorded(self._driver, here, what, has_id=True)
             return
         await self._engine.commit(self._driver, self.find_or_create, "the new run", alone=False)
         raise_pending_cancellation()

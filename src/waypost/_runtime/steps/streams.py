@@ -19,7 +19,7 @@ from waypost._policy import endings
 from waypost._runtime.declarations.observers import Span
 from waypost._runtime.declarations.step import StepDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING, Driver, Outcome, raise_pending_cancellation
-from waypost._runtime.execution import claims, context, large_results, suspend
+from waypost._runtime.execution import claims, context, forks, large_results, suspend
 from waypost._runtime.execution.context import Caller, Inside
 from waypost._runtime.steps.steps import StepCall
 from waypost._store.interface import Transaction
@@ -136,6 +136,8 @@ class _Stream(StepCall):
         if execution.replay.unclaimed or execution.replay.kept:
             await self._keep_decision(request)
         call = await claims.admit(driver, self._caller, request, self._fingerprint)
+        if call is None and execution.fork:
+            call = await forks.take(driver, execution, request, self._fingerprint)
         if call is None:
             self._call = request.call(0, State.CANCELLED, execution.environment.now())
             self._call.compared = blobs.pack_compared(self._fingerprint.arguments)
