@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import gc
 import graphlib
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ SOURCE = Path(waypost.__file__).parent
 @pytest.fixture(scope="module")
 def trees():
     """By path within the package."""
+    gc.collect()  # on Python 3.11, a finalizer that formats a traceback in the middle of `ast.parse` breaks it
     return {path.relative_to(SOURCE).as_posix(): ast.parse(path.read_bytes()) for path in SOURCE.rglob("*.py")}
 
 

@@ -66,14 +66,14 @@ def test_ids_replay_and_instructions_may_change(write):
     assert notes("ids")[0] == notes("ids")[1]
 
 
-def test_another_prompt_diverges_and_the_report_shows_both(write):
+def test_another_user_prompt_is_asked_about_again(write):
     project = write(greeting)
     project.waits()
     project.edit(PROMPT="Stop.")
     with project.client() as client:
         client.send("r", "end")
-    report = project.blocks("diverged")
-    assert ("Go." in report, "Stop." in report, len(notes("model"))) == (True, True, 1)
+    project.run()
+    assert len(notes("model")) == 2
 
 
 def test_a_set_in_a_result_matches_in_any_order():

@@ -58,6 +58,7 @@ from waypost._runtime.premises.premises import Unavailable, Unreadable
 from waypost._runtime.runs.runner import Runner
 from waypost._runtime.steps.builtin import Numbered, impure_call_error, prepared, recorded, uuid
 from waypost._runtime.steps.decisions import Transcript, start_over
+from waypost._runtime.steps.outlines import Outline, Part
 from waypost._runtime.steps.steps import StepCall, perform
 from waypost._runtime.steps.tries import current_try, report_model, spend
 from waypost._runtime.steps.unchanged import watched
@@ -77,6 +78,8 @@ __all__ = [
     "Mark",
     "Numbered",
     "Outcome",
+    "Outline",
+    "Part",
     "PlaceSwitch",
     "Region",
     "Sealed",
@@ -147,13 +150,22 @@ def inside_call(caller: Caller, name: str) -> PlaceSwitch:
 
 
 async def call_as_step(
-    driver: Driver, policy: StepDefinition, compared: Arguments, body: Callable[[], Any], *, name: str, label: str
+    driver: Driver,
+    policy: StepDefinition,
+    compared: Arguments,
+    body: Callable[[], Any],
+    *,
+    name: str,
+    label: str,
+    outline: Outline | None = None,
 ) -> Outcome:
     """Runs `body` as a step called `name`, with the retries of `policy`. A replay must give the same `compared`.
 
-    `label` stands for the name in traces and metrics, so it should have few values.
+    `label` stands for the name in traces and metrics, so it should have few values. A request to a model has an
+    `outline`.
     """
-    return await StepCall(driver, in_workflow(name), policy, compared, body, name=name, label=label).make()
+    call = StepCall(driver, in_workflow(name), policy, compared, body, name=name, label=label, outline=outline)
+    return await call.make()
 
 
 def count_here(caller: Caller, what: str) -> int:

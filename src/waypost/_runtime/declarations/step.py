@@ -34,8 +34,8 @@ class StepDefinition(Definition):
         **options: Any,
     ) -> None:
         super().__init__(home, function, **options)
-        self.continues: Callable[[Arguments], bool] = lambda _: False
-        """An integration sets this for its model's step: whether a request only adds tools' results to the last."""
+        self.outline: Callable[[Arguments], Any] | None = None
+        """An integration sets this for its model's step. It gives the `Outline` of a request."""
         self.recheck = check_flag(recheck, f"recheck= of {self.name}")
         if recheck and self.streams:
             raise UsageError(f"{self.name} streams, so it has no one result that recheck= could compare.")

@@ -108,10 +108,11 @@ async def clear(
             with execution.lock:
                 if not (left := obstacles()):
                     return
-                stalled = list(left) if idle.seconds >= patience else None
-                if stalled is None and idle.seconds >= patience * 0.8 and execution.replay.loosen():
+                if idle.seconds >= patience * 0.8 and execution.replay.loosen():
+                    idle.seconds = patience * 0.8  # however late this tick came, other callers get time to claim
                     execution.changed.notify()
                     continue
+                stalled = list(left) if idle.seconds >= patience else None
             if stalled:
                 recorded = execution.read(lambda tx: calls.load(tx, execution.run_id, large_results=False))
                 with execution.lock:

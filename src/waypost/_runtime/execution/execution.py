@@ -422,7 +422,7 @@ class IdleTimer:
         if not self._signal and execution.poll_seconds > TICK_SECONDS:
             pause = execution.poll_seconds
         await driver.wait(signal, seen, pause)
-        # Add at most a tenth of the patience, so that `claims.clear` cannot skip its stage at 80%.
+        # Add at most a tenth of the patience, so that one long pause does not count as a stall.
         if signal.version == seen:
             seconds = max(seconds, min(pause, execution.engine.patience_seconds / 10))
         execution.check()

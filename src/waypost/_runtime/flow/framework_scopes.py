@@ -142,6 +142,12 @@ async def admit(driver: Driver, caller: Caller, scope: str) -> None:
     await claims.admit(driver, caller, Request(Kind.VALUE, "", "", scope, 0), claims.NO_ARGUMENTS)
 
 
+def keep_premises(execution: Execution, began: Mark) -> None:
+    """The decisions in a framework's checkpoints may rest on any earlier read, even on one that the code has lost."""
+    with execution.lock:
+        execution.replay.relied_before = max(execution.replay.relied_before, began.number)
+
+
 async def resume(driver: Driver, caller: Caller, standing: Iterable[Mark], dry_run_stops_at: str) -> None:
     """Claims the marks and the scopes that they finish, so that the framework can go on from its last write.
 

@@ -5,11 +5,10 @@ record then notes that request's digest as `kept_for`, so that later replays agr
 the record exactly, the guess was wrong: `kept_for` becomes empty, and the run is replayed from its start.
 """
 
-import contextlib
+import functools
 from collections.abc import Hashable, Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from waypost._errors import Undecodable
 from waypost._journal.records import Call
 from waypost._journal.replay import Replay, Request
 from waypost._journal.states import Kind, State, Status
@@ -18,6 +17,7 @@ from waypost._runtime.declarations.signatures import Arguments
 from waypost._runtime.drivers import Driver, holds_up_a_loop
 from waypost._runtime.execution import older_records
 from waypost._runtime.execution.execution import Execution, IdleTimer
+from waypost._runtime.steps.outlines import ModelRequest, fields_of
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls, runs
 from waypost._values import blobs
@@ -34,37 +34,50 @@ async def keep(
     request: Request,
     fingerprint: Fingerprint,
     arguments: Arguments,
-    *,
-    continues: bool,
+    asked: ModelRequest | None,
 ) -> None:
-    """Gives the request the digest of the decision that stands for it, if it has no record of its own.
+    """Gives the request the identity of the decision that stands for it, if it has no record of its own.
 
-    `continues` says that the request is its caller's previous one with only the results of tools added.
+    `asked` is given for an integration's request to a model.
     """
     replay, names = execution.replay, older_records.names_of(request, fingerprint)
     transcript = next((name for name in fingerprint.arguments if isinstance(arguments.get(name), Transcript)), None)
-    if not (transcript or continues or replay.kept):
+    if not (transcript or asked or replay.kept):
         return
+    newest = replay.newest
 
     def find() -> Call | None:
-        if transcript:
+        found: list[Call] = []
+        if asked:
+            found = asked.records(replay, request, newest, functools.partial(_was_kept, request))
+        elif transcript:
             point = transcript, fingerprint.arguments[transcript][0]
-            found = [call for name in names for call in replay.under(_points, (request.scope, name, *point))]
-            found = [call for call in found if prompts.differ_only_in_prompt(_of(call.compared), fingerprint.arguments)]
-        else:
-            found = replay.under(_points, (request.scope, request.name, request.after)) if continues else []
-            found = [call for call in found if replay.newest < call.number]
+            found = [
+                call
+                for name in names
+                for call in replay.under(_points, (request.scope, name, *point))
+                if (call.twin is None) == (request.twin is None)
+                and prompts.differ_only_in_prompt(fields_of(call.compared), fingerprint.arguments)
+            ]
         return _single(request, found)
+
+    def rely_on(call: Call) -> None:
+        replay.relied_before = max(replay.relied_before, call.number)
+        if asked:
+            asked.note_answer(replay, call)
 
     with execution.lock:
         if any(replay.has(request.scope, Kind.STEP, name, request.digest) for name in names):
+            # A prompt that is not compared may hold what a read returned, even if this code no longer makes that read.
+            if asked and (exact := replay.first_by(_identities, (request.scope, request.name, request.digest))):
+                rely_on(exact)
             return
         taken = next(filter(None, (replay.kept.get((request.scope, name, request.digest)) for name in names)), None)
         call = find()
     if taken:
         await start_over(driver, execution, lambda tx: _note(tx, execution, taken, ""))
     # After a crash, a task may have no record where its sibling has one. So give the sibling time to claim it.
-    if call and request.twin is not None and not replay.kept and _kept_for(call) != request.digest:
+    if call and request.twin is not None and not replay.kept and not _was_kept(request, call):
         if holds_up_a_loop(driver):  # no sibling could run meanwhile
             return
         idle = IdleTimer(execution)
@@ -75,16 +88,16 @@ async def keep(
                     call = find()
         # The sibling may be slower still. If nothing rests on the record yet, asking again is safe and loses little.
         with execution.lock:
-            if call and transcript and not _is_relied_on(replay, call):
+            if call and not _is_relied_on(replay, call, by_agent=asked is not None):
                 return
-    if call is None:
+    if (kept := call) is None:
         return
     with execution.lock:
-        replay.kept[call.scope, call.name, call.digest] = kept = call
-        replay.relied_before = max(replay.relied_before, call.number)
-    if _kept_for(kept) != (digest := request.digest):
-        execution.write_later(lambda tx: _note(tx, execution, kept, digest))
-    request.name, request.digest, request.twin = kept.name, kept.digest, kept.twin
+        replay.kept[kept.scope, kept.name, kept.digest] = kept
+        rely_on(kept)
+    if not _was_kept(request, kept):
+        execution.write_later(functools.partial(_note, execution=execution, call=kept, mark=_mark(request, kept)))
+    request.name, request.digest, request.after, request.twin = kept.name, kept.digest, kept.after, kept.twin
 
 
 async def start_over(driver: Driver, execution: Execution, correction: Work[object]) -> NoReturn:
@@ -97,35 +110,42 @@ async def start_over(driver: Driver, execution: Execution, correction: Work[obje
     await execution.end(driver, queue, Status.QUEUED)
 
 
-def _is_relied_on(replay: Replay, call: Call) -> bool:
+def _is_relied_on(replay: Replay, call: Call, *, by_agent: bool) -> bool:
+    if by_agent:  # a framework runs its tools in other tasks, so their calls may not name this one as their predecessor
+        return next(reversed(replay.unclaimed), 0) > call.number
     return replay.is_followed(call.number) or replay.has_built_on(call.scope, call.number)
 
 
 def _single(request: Request, found: list[Call]) -> Call | None:
     """The record that the request had before, or else the only one at its point. Equal requests count as one."""
-    if earlier := [call for call in found if _kept_for(call) == request.digest]:
+    if earlier := [call for call in found if _was_kept(request, call)]:
         return earlier[0]
-    free = [call for call in found if _kept_for(call) != "" and (call.twin is None) == (request.twin is None)]
-    return free[0] if len({call.digest for call in free}) == 1 else None
+    free = [call for call in found if fields_of(call.args).get("kept_for") != ""]
+    return free[0] if len({(call.name, call.digest) for call in free}) == 1 else None
+
+
+def _is_decided(call: Call) -> bool:
+    return call.kind is Kind.STEP and call.state is State.DONE and not call.excused
+
+
+def _identities(call: Call) -> Iterable[Hashable]:
+    return [(call.scope, call.name, call.digest)] if _is_decided(call) else ()
 
 
 def _points(call: Call) -> Iterable[Hashable]:
-    if call.kind is Kind.STEP and call.state is State.DONE and not call.excused:
-        yield call.scope, call.name, call.after
-        yield from ((call.scope, call.name, name, digest) for name, (digest, _) in _of(call.compared).items())
+    compared = fields_of(call.compared) if _is_decided(call) else {}
+    return [(call.scope, call.name, name, digest) for name, (digest, _) in compared.items()]
 
 
-def _of(blob: bytes | None) -> dict[str, Any]:
-    with contextlib.suppress(Undecodable):
-        return dict(blobs.unpack(blob)) if blob else {}
-    return {}
+def _mark(request: Request, call: Call) -> str:
+    return request.digest if request.name == call.name else f"{request.digest} {request.name}"
 
 
-def _kept_for(call: Call) -> str | None:
-    return _of(call.args).get("kept_for")
+def _was_kept(request: Request, call: Call) -> bool:
+    return fields_of(call.args).get("kept_for") == _mark(request, call)
 
 
-def _note(tx: Transaction, execution: Execution, call: Call, digest: str) -> None:
+def _note(tx: Transaction, execution: Execution, call: Call, mark: str) -> None:
     if stored := calls.get(tx, execution.run_id, call.number):
-        stored.args = blobs.pack(_of(stored.args) | {"kept_for": digest})
+        stored.args = blobs.pack(fields_of(stored.args) | {"kept_for": mark})
         calls.update(tx, execution.run_id, stored)

@@ -22,6 +22,7 @@ from waypost._runtime.execution.lifecycle import make_call
 from waypost._runtime.execution.lobby import Wait
 from waypost._runtime.premises.step_premises import RecheckedCall
 from waypost._runtime.steps import decisions
+from waypost._runtime.steps.outlines import ModelRequest, Outline
 from waypost._runtime.steps.tries import Tries
 from waypost._store.interface import Transaction, Work
 from waypost._store.tables import calls, large_values
@@ -61,7 +62,7 @@ async def perform(
             asked.answered(plain.value)
         return plain
     arguments = step.signature.bind(args, kwargs)
-    if caller.execution.replay.unclaimed and (outcome := _replay_in_line(step, caller, arguments)):
+    if caller.execution.replay.unclaimed and not step.outline and (outcome := _replay_in_line(step, caller, arguments)):
         return outcome
     body = functools.partial(step.function, *args, **kwargs)
     call = StepCall(driver, caller, step, arguments, body, has_fallback or bool(step.fallbacks))
@@ -126,6 +127,7 @@ class StepCall:
     """
 
     asked: RecheckedCall | None = None
+    _to_model: ModelRequest | None = None
 
     def __init__(
         self,
@@ -137,6 +139,7 @@ class StepCall:
         has_fallback: bool = False,
         name: str | None = None,
         label: str = "",
+        outline: Outline | None = None,
     ) -> None:
         self._driver = driver
         self._caller = caller
@@ -149,6 +152,9 @@ class StepCall:
         self._tries = Tries(caller.execution, step, has_fallback, label)
         self._what = f"the step {self._name}"
         self._request = caller.request(_STEP, self._name, self._fingerprint.digest)
+        if outline := outline or (step.outline(arguments) if step.outline else None):
+            digest = functools.partial(step.home.codec.digest, salt=caller.execution.lease.salt)
+            self._to_model = ModelRequest(outline, self._fingerprint, digest)
 
     def make(self) -> Awaitable[Outcome]:
         replay = self._execution.replay
@@ -159,9 +165,8 @@ class StepCall:
         return await self._make()
 
     async def _keep_decision(self, request: Request) -> None:
-        continues = self._step.continues(self._arguments)
         given = self._driver, self._execution, request, self._fingerprint, self._arguments
-        await decisions.keep(*given, continues=continues)
+        await decisions.keep(*given, self._to_model)
 
     def _make(self) -> Awaitable[Outcome]:
         return make_call(
@@ -299,6 +304,8 @@ class StepCall:
             call.outcome = step.home.codec.store_error(outcome.error)
         if self._tries.failures:
             self._tries.write_into(call)
+        if self._to_model and outcome.error is None:
+            self._to_model.stamp(call)
         call.position = self._execution.lease.next_position()
 
     def _warn_of_changed_arguments(self) -> None:

@@ -300,6 +300,8 @@ class _Stream(StepCall):
             call.outcome = self._step.home.codec.store_error(error)
         self._is_over, self._ran_seconds = call.state is not State.RETRYING, None
         call.args, call.position = self._particulars(whole=error is None), execution.lease.next_position()
+        if self._to_model and error is None:
+            self._to_model.stamp(call)
         keep_value = await large_results.spill(self._driver, execution, call)
 
         def save(tx: Transaction) -> None:

@@ -9,21 +9,35 @@ from hashlib import blake2b
 from typing import Any
 from uuid import UUID
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 from langgraph.channels import LastValue
 from langgraph.types import Send, StateSnapshot
 from pydantic import BaseModel
 
 _SCALARS = (type(None), str, bytes, int, float, Decimal, UUID, date, time, timedelta, enum.Enum)
 _MOST_DEPTH = 32
+_SYSTEM_ROLES = ("system", "developer")
 _NO_RESULT = "This call has no result, as its turn ended first. Only what is listed here is on record as done."
 
 
-def digest(given: Any) -> str:
-    return blake2b(_text(given, _MOST_DEPTH).encode(errors="backslashreplace"), digest_size=16).hexdigest()
+def digest(given: Any, *, with_prompt: bool = True) -> str:
+    text = _text(given, _MOST_DEPTH, with_prompt)
+    return blake2b(text.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
 
-def _text(value: Any, depth: int) -> str:
+def _holds_messages(name: Any) -> bool:
+    return isinstance(name, str) and "messages" in name
+
+
+def _is_prompt(value: Any, is_chat: bool) -> bool:
+    """A pair such as `("system", "down")` may be data, so it counts only in a list of messages."""
+    if isinstance(value, Mapping):
+        return "content" in value and value.get("role") in _SYSTEM_ROLES
+    is_pair = is_chat and isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str)
+    return isinstance(value, SystemMessage) or (is_pair and value[0] in _SYSTEM_ROLES)
+
+
+def _text(value: Any, depth: int, with_prompt: bool, is_chat: bool = False) -> str:
     """A stable text for the value.
 
     It omits message ids, which LangGraph fills in. An object of an unknown type is represented by its class name alone.
@@ -40,9 +54,16 @@ def _text(value: Any, depth: int) -> str:
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if depth and isinstance(value, Mapping):
         value = {name: part for name, part in value.items() if name != "id" or not {"role", "content"} <= value.keys()}
-        return f"{{{','.join(sorted(_text(pair, depth - 1) for pair in value.items()))}}}"
+        pairs = (
+            f"[{_text(name, depth - 2, True)},{_text(part, depth - 2, with_prompt, _holds_messages(name))}]"
+            if depth > 1
+            else "tuple"
+            for name, part in value.items()
+        )
+        return f"{{{','.join(sorted(pairs))}}}"
     if depth and isinstance(value, list | tuple | set | frozenset):
-        parts = [_text(part, depth - 1) for part in value]
+        kept = (part for part in value if with_prompt or not _is_prompt(part, is_chat))
+        parts = [_text(part, depth - 1, with_prompt) for part in kept]
         return f"[{','.join(parts if isinstance(value, list | tuple) else sorted(parts))}]"
     return type(value).__name__
 

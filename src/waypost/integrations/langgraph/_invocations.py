@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
+from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.types import Command, StateSnapshot
 
@@ -22,6 +23,7 @@ from waypost._journal.states import Reason
 from waypost._runtime.extension import (
     Driver,
     Execution,
+    Mark,
     Outcome,
     PlaceSwitch,
     framework_scopes,
@@ -29,7 +31,7 @@ from waypost._runtime.extension import (
     inside_call,
     shares_store,
 )
-from waypost._store.interface import Transaction
+from waypost._store.interface import Transaction, unescape
 from waypost._store.queries import forks
 from waypost._values import blobs
 from waypost.integrations.langgraph import _inputs, _internals, _marks, _tools
@@ -92,10 +94,12 @@ class Invocation:
         marks, end = framework_scopes.recorded(execution, self._scope)
         await framework_scopes.admit(driver, self._caller, self._scope)
         began = next((mark for mark in marks if "head" in mark.details), None)
-        digest = _inputs.digest(self.input)
-        if began and began.details.get("input", digest) != digest:
+        digests = {"input": _inputs.digest(self.input), "said": _inputs.digest(self.input, with_prompt=False)}
+        if began and not await self._had_this_input(marks[marks.index(began) :], digests):
             why = f"the replay gave {self._name} other input than it had at call {began.number}"
             await execution.block(driver, Reason.DIVERGED, {"why": why, "calls": [began.number]})
+        if began:
+            framework_scopes.keep_premises(execution, began)
         if end:
             decode = functools.partial(self._result_of, end)
             return await framework_scopes.replay_end(driver, self._caller, self._saver._home.codec, end, decode)
@@ -110,7 +114,7 @@ class Invocation:
         work = (
             functools.partial(setup.resume, marks[marks.index(began) :])
             if began
-            else functools.partial(setup.begin, purpose, checkpoint, digest)
+            else functools.partial(setup.begin, purpose, checkpoint, digests)
         )
         try:
             with execution.in_flight:
@@ -124,6 +128,26 @@ class Invocation:
             before = await self.snapshot(start.checkpoint)
             self.input = _inputs.repaired(self.input, before, self._plain.channels, start.notice)
         return None
+
+    async def _had_this_input(self, marks: list[Mark], digests: dict[str, str]) -> bool:
+        """Whether the invocation began with this input, apart from its system messages.
+
+        The first checkpoint holds the input too. Read from there, an object has the fields that its class has gained.
+        """
+        began = marks[0].details
+        if began.get("input", digests["input"]) == digests["input"] or began.get("said") == digests["said"]:
+            return True
+        inputs = _marks.root_checkpoints([mark for mark in marks if mark.details.get("source") == "input"])
+
+        def read() -> bool:
+            with self._reading():
+                where = {"thread_id": self._thread_id, "checkpoint_id": unescape(inputs[0])}
+                saved = self._saver.get_tuple({"configurable": where})
+            held = saved.checkpoint["channel_values"] if saved else {}
+            return START in held and _inputs.digest(held[START], with_prompt=False) == digests["said"]
+
+        with self._execution.in_flight:
+            return bool(inputs) and await self._execution.offload(self._driver, read)
 
     def take_thread(self) -> bool:
         """Reserves the thread until this invocation's `with` block ends. Returns False if another one has it.
@@ -181,10 +205,13 @@ class Invocation:
 
         return await framework_scopes.end(driver, self._caller, self._name, own, outcome, stored, close)
 
+    def _reading(self) -> PlaceSwitch:
+        """A dry run's scratch store has no threads, so it reads the real store. A replay's has its copies."""
+        return inside_call(self._caller, self._name) if self._execution.fork else PlaceSwitch(None)
+
     async def snapshot(self, checkpoint: str | None) -> StateSnapshot:
         def read() -> StateSnapshot:
-            # A dry run's scratch store has no threads, so it reads the real store. A replay's has its copies.
-            with inside_call(self._caller, self._name) if self._execution.fork else PlaceSwitch(None):
+            with self._reading():
                 where = {"thread_id": self._thread_id, "checkpoint_id": checkpoint}
                 return self._plain.get_state({"configurable": {k: v for k, v in where.items() if v is not None}})
 

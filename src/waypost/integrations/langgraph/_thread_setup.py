@@ -61,7 +61,7 @@ class ThreadSetup:
     caller_scope: str
     load: Callable[[bytes], Any]
 
-    def begin(self, purpose: Purpose, checkpoint: str | None, digest: str, tx: Transaction) -> Start:
+    def begin(self, purpose: Purpose, checkpoint: str | None, digests: dict[str, str], tx: Transaction) -> Start:
         if self.execution.fork:
             self._copy_for_fork(tx)
         self._rewind(tx)
@@ -85,7 +85,7 @@ class ThreadSetup:
             start.notice = framework_scopes.notice([effect.call for effect in effects])
         adopted = start.adopted and start.adopted[1]
         _turns.add(tx, self.thread, Turn(last.number + 1 if last else 1, self.execution.run_id, self.scope, 1, adopted))
-        began = {"input": digest, "checkpoint": start.checkpoint, "notice": start.notice, "travels": start.travels}
+        began = {**digests, "checkpoint": start.checkpoint, "notice": start.notice, "travels": start.travels}
         self._mark(tx, self.name, head=head, adopted=start.adopted and [*start.adopted], **began)
         return start
 

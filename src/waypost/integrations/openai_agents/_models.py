@@ -1,7 +1,8 @@
 """Makes each model request a step. A replay matches it by the agent's name and a digest of the input."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,9 +15,10 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from waypost._app.app import App
+from waypost._app.handles import definition_of
 from waypost._errors import Interrupted, TurnFailed
 from waypost._policy import stop_reasons
-from waypost._runtime.extension import report_model
+from waypost._runtime.extension import Outline, Part, report_model
 from waypost.integrations.openai_agents import _agent_runs, _checks, _internals, _media, _tools, _turns
 
 _USAGE = TypeAdapter(Usage)
@@ -94,11 +96,28 @@ def _says_something(event: Any) -> bool:
     return not (event.type in _OPENINGS or event.type.endswith((".added", ".done")))
 
 
+def _parts(input: Any) -> list[Part]:
+    found = []
+    for item in input if isinstance(input, list) else [{"role": "user", "content": input}]:
+        if str(item.get("type")).endswith("_output"):
+            found.append(Part("tool", item | {"output": None}, item.get("output")))
+        elif (role := item.get("role")) not in ("system", "developer"):
+            found.append(Part("user" if role == "user" else "model", item))
+    return found
+
+
+def _outline(step: str, arguments: Mapping[str, Any]) -> Outline:
+    return Outline(functools.partial(_parts, arguments["input"]), step, agent_in="agent")
+
+
 class Steps:
     def __init__(self, app: App, options: dict[str, Any]) -> None:
         self.app = app
         self.respond = app.step(self._respond, name="openai_agents.model", unrecorded=["request"], **options)
         self.stream = app.step(self._stream, name="openai_agents.stream", unrecorded=["request"], **options)
+        for step in self.respond, self.stream:
+            definition: Any = definition_of(step)
+            definition.outline = functools.partial(_outline, definition.name)
 
     async def _respond(self, agent: str, input: Any, request: Any) -> dict[str, Any]:
         try:

@@ -6,14 +6,16 @@ The content of messages is compared. Their timestamps and ids, and the system pr
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_ai import RunContext, SystemPromptPart, ToolsetTool
+from pydantic_ai import ModelMessage, ModelResponse, RunContext, SystemPromptPart, ToolReturnPart, ToolsetTool
 from pydantic_ai.durable_exec import ModelRequestContextProjection
 from pydantic_ai.models import ModelRequestContext
 from pydantic_core import to_jsonable_python
+
+from waypost._runtime.extension import Part
 
 # The fields are listed explicitly, so that a field added by a new release does not make old runs diverge.
 _MESSAGE_FIELDS = ("part_kind", "event_kind", "parts", "part", "tool_name", "args", "content", "outcome")
@@ -38,6 +40,20 @@ def essence(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {name: essence(getattr(value, name)) for name in _compared_fields(value)}
     return to_jsonable_python(value, fallback=lambda unknown: type(unknown).__name__)
+
+
+def parts_of(messages: Sequence[ModelMessage]) -> list[Part]:
+    """The ids of tool calls are included, as they tell apart two conversations that read the same."""
+    found = []
+    for message in messages:
+        for part in message.parts:
+            if isinstance(message, ModelResponse):
+                found.append(Part("model", [essence(part), getattr(part, "tool_call_id", None)]))
+            elif isinstance(part, ToolReturnPart):
+                found.append(Part("tool", [part.tool_name, part.outcome], essence(part.content)))
+            elif not isinstance(part, SystemPromptPart):
+                found.append(Part("user", essence(part)))
+    return found
 
 
 def _compared_fields(value: Any) -> list[str]:

@@ -12,13 +12,14 @@ from waypost._policy.classes import ErrorClass
 from waypost._runtime.extension import (
     ASYNC,
     DeclaringApp,
+    Outline,
     StepDefinition,
     call_as_step,
     current_try,
     in_workflow,
 )
 from waypost.integrations.pydantic_ai import _losses, _turns
-from waypost.integrations.pydantic_ai._comparison import digest, essence
+from waypost.integrations.pydantic_ai._comparison import digest, essence, parts_of
 from waypost.integrations.pydantic_ai._tools import Rules
 
 _CLASSES: dict[type[Exception], ErrorClass] = {
@@ -108,7 +109,11 @@ class Steps(durable.JournalCallableOperationBackend[StepDefinition]):
             # Parallel tools finish in any order. If their events shared one name, a new event would wait for the
             # recorded ones to be replayed.
             name = f"{name}:{digest(compared)[:8]}"
-        outcome = await call_as_step(ASYNC, config, compared, run, name=name, label=label)
+        outline = None
+        if isinstance(operation_id, durable.ModelRequestId):
+            stem = name.removesuffix(f".{operation_id.model_id}") if operation_id.model_id else name
+            outline = Outline(lambda: parts_of(cache_key[1]), stem)
+        outcome = await call_as_step(ASYNC, config, compared, run, name=name, label=label, outline=outline)
         if isinstance(operation_id, durable.ModelRequestId):
             _losses.note_answer(in_workflow(name).after)
         durable.record_durable_unit(executed=ran)
