@@ -176,17 +176,17 @@ def test_a_decision_keeps_the_premise_of_a_read_that_was_removed(framework):
             graph = WaypostGraph(builder.add_edge(START, "model").compile(checkpointer=WaypostSaver(app)))
 
             @app.workflow
-            def main():
+            async def main():
                 prompt = f"The order is {read('W1') if reads else 'unknown'}."
                 if framework == "langgraph":
-                    graph.invoke({"messages": [("system", prompt)]}, {"configurable": {"thread_id": "t"}})
+                    await graph.ainvoke({"messages": [("system", prompt)]}, {"configurable": {"thread_id": "t"}})
                 else:
-                    agent.run_sync("Refund it.", instructions=prompt)
+                    await agent.run("Refund it.", instructions=prompt)
                 mail()
-                waypost.receive_sync("go")
+                await waypost.receive("go")
                 pay("W1")
 
-            main.run("r")
+            asyncio.run(main.run("r"))
 
     with pytest.raises(waypost.RunWaiting):
         run("late", reads=True)
