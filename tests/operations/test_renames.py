@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import enum
+import itertools
 import sys
 from dataclasses import field, replace
 from decimal import Decimal
@@ -10,6 +11,8 @@ from decimal import Decimal
 import pytest
 
 import waypost
+from waypost._values import blobs
+from waypost._values.codec import Codec
 
 from support.deploys import order_class
 
@@ -83,16 +86,74 @@ def test_an_effect_matches_however_many_fields_are_added(deploys):
     assert len(deploys.done) == 1
 
 
-def test_an_added_list_that_is_changed_in_place_is_another_input(deploys):
+@dataclasses.dataclass
+class Wrapping:
+    tags: list = field(default_factory=list)
+
+
+@pytest.mark.parametrize(
+    ("new", "tags_of"),
+    [
+        (order_class(("tags", list, field(default_factory=list)), cents=list), lambda order: order.tags),
+        (order_class(("by", dict, field(default_factory=lambda: {"a": []})), cents=list), lambda order: order.by["a"]),
+        (order_class(("box", Wrapping, field(default_factory=Wrapping)), cents=list), lambda order: order.box.tags),
+        (order_class(cents=list[Decimal]), lambda order: order.cents),
+    ],
+)
+def test_an_added_or_converted_field_that_is_changed_in_place_is_another_input(deploys, new, tags_of):
     def program(cls, change):
         app = deploys.new()
         app.register(cls)
-        get, pay = app.step(lambda: cls(), name="get"), app.effect(lambda order: None, name="pay")
+        get, pay = app.step(lambda: cls([1]), name="get"), app.effect(lambda order: None, name="pay")
         return app.workflow(lambda: [order := get(), change(order), pay(order), waypost.receive_sync("go")], name="m")
 
-    deploys.waits(program(order_class(), id))
-    new = order_class(("tags", list, field(default_factory=list)))
-    assert "diverged" in deploys.blocks(program(new, lambda order: order.tags.append("gift")))
+    deploys.waits(program(order_class(cents=list), id))
+    assert "diverged" in deploys.blocks(program(new, lambda order: tags_of(order).append(Decimal(2))))
+    deploys.waits(program(new, id))
+
+
+def test_the_extra_fields_of_a_model_that_has_gained_a_field_are_still_compared():
+    pydantic = pytest.importorskip("pydantic")
+    codecs, config = (Codec(), Codec()), {"extra": "allow"}
+    old, new = (pydantic.create_model("Order", __config__=config, **added) for added in ({}, {"rush": (bool, False)}))
+    for codec, cls in zip(codecs, (old, new), strict=True):
+        codec.catalog.admit(cls)
+    for order in (old(to="Ann"), old(to="Bo")):
+        read = codecs[1].load(codecs[0].store(order, "order")[0])
+        assert codecs[1].digest({"order": read}) == codecs[0].digest({"order": order})
+
+
+def made_by(factory, style):
+    if style == "attrs":
+        attrs = pytest.importorskip("attrs")
+        return attrs.make_class("Order", {"id": attrs.field(factory=factory)} if factory else {})
+    make = pytest.importorskip("pydantic").Field if style == "pydantic" else field
+    return order_class(*[("id", object, make(default_factory=factory))] * bool(factory), style=style)
+
+
+@pytest.mark.parametrize("style", ["dataclass", "pydantic", "attrs"])
+def test_a_search_for_an_older_record_takes_no_number_from_a_factory(deploys, style):
+    def program(day):
+        app, cls = deploys.new(), made_by(itertools.count().__next__, style)
+        app.register(cls)
+        read, pay = app.step(lambda order, day: None, name="read"), app.effect(lambda order: order.id, name="pay")
+        return app.workflow(lambda: [read(cls(), day), pay(cls()), waypost.receive_sync("go")][1], name="main")
+
+    deploys.waits(program(1))
+    assert deploys.finish(program(2)) == 1
+
+
+@pytest.mark.parametrize("style", ["dataclass", "pydantic", "attrs"])
+def test_an_added_field_with_a_factory_matches_only_with_the_value_that_it_makes(deploys, style):
+    def program(factory, **given):
+        cls = made_by(factory, style)
+        return paying(deploys, lambda pay: pay(cls(**given)), cls, match_on=lambda order: order)
+
+    deploys.waits(program(None))
+    assert "diverged" in deploys.blocks(program(lambda: ["a"], id=["b"]))
+    assert "diverged" in deploys.blocks(program(itertools.count().__next__))
+    deploys.finish(program(lambda: ["a"]))
+    assert len(deploys.done) == 1
 
 
 def test_ignore_applies_to_old_records_and_the_rest_must_still_match(deploys):
@@ -195,6 +256,14 @@ def test_two_steps_cannot_answer_to_one_name(deploys):
         app.workflow(lambda: 2, name="flow", formerly=3)
 
 
+@pytest.mark.parametrize("formerly", [(), "refund"])
+def test_an_effect_cannot_take_the_name_that_another_had(deploys, formerly):
+    app = deploys.new()
+    app.effect(lambda cents: 1, name="refund", formerly="pay")
+    with pytest.raises(waypost.UsageError, match="both get the records of pay"):
+        app.effect(lambda cents: 2, name="pay", formerly=formerly)
+
+
 def test_an_old_run_gets_a_new_entry_of_the_bundle_and_keeps_it(deploys):
     def program(**bundle):
         app = deploys.new(bundle=bundle)
@@ -240,6 +309,24 @@ def test_a_field_of_another_type_is_converted(deploys, old, value, new, read):
 def test_a_field_that_cannot_be_converted_blocks(deploys, old, value, new):
     deploys.waits(reading(deploys, old, value))
     assert "whose field cents" in deploys.blocks(reading(deploys, new))
+
+
+@pytest.mark.parametrize("style", ["dataclass", "pydantic"])
+@pytest.mark.parametrize("cents", [None, 1.5, 2.0, "5"])
+def test_a_field_that_the_release_stored_is_read_as_it_is(style, cents):
+    codec, cls = Codec(), order_class(style=style)
+    codec.catalog.admit(cls)
+    stored = {"$": "object", "class": f"{cls.__module__}:Order", "v": {"cents": cents, "note": ""}}
+    assert repr(codec.load(blobs.pack(stored)).cents) == repr(cents)
+
+
+def test_a_field_that_a_migration_leaves_alone_is_checked_too(deploys):
+    deploys.waits(reading(deploys, int, 5))
+    app, cls = deploys.new(), order_class(cents=Decimal)
+    app.register(cls, version=2, migrate=lambda fields: fields | {"note": "old"})
+    get, pay = app.step(lambda: None, name="get"), app.effect(lambda order: None, name="pay")
+    main = app.workflow(lambda: [order := get(), pay(order), order.cents][-1], name="main")
+    assert repr(main.run("r")) == "Decimal('5')"
 
 
 def test_a_class_may_move_out_of_a_module_that_is_still_loaded(deploys):

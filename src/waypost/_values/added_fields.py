@@ -2,16 +2,22 @@
 
 A digest does not tell which fields it covers, so the likely shapes are tried in turn. Leaving out a field that has its
 default loses nothing: an object that was stored without the field is read with that default.
+
+A default's factory may count, or read a clock, so it is called only once a record is known to lack its field.
 """
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
 
-from waypost._values.blobs import MAX_BYTES, serialise
+from waypost._values.blobs import MAX_BYTES
 from waypost._values.catalog import Catalog
-from waypost._values.decoding import defaults_of
-from waypost._values.encoding import Encoder, Fields, Purpose, to_tree
+from waypost._values.decoding import defaults_of, made_by_factories
+from waypost._values.encoding import Encoder, Fields, Purpose, Select, snapshot
+
+T = TypeVar("T")
 
 Shape: TypeAlias = frozenset[tuple[type, str]]
 """The fields to leave out, each with its class."""
@@ -21,12 +27,13 @@ _SEARCH_BYTES = 2**18
 
 
 class Defaults:
-    """Finds the fields that have their defaults, anywhere in a call's arguments."""
+    """Finds the fields that may have their defaults, anywhere in a call's arguments."""
 
     def __init__(self, arguments: Mapping[str, Any], catalog: Catalog) -> None:
         self._catalog = catalog
-        self._texts: dict[type, dict[str, bytes | None]] = {}
-        self._found: dict[tuple[type, str], None] = {}
+        self._defaults: dict[tuple[type, str], bytes | None] = {}
+        self._made_by_factories = functools.cache(made_by_factories)
+        self._found: dict[tuple[type, str], list[Any]] = {}
         encoder = Encoder(catalog, Purpose.DIGEST)
         encoder.select = self._note
         for name, value in arguments.items():
@@ -36,27 +43,34 @@ class Defaults:
     def __bool__(self) -> bool:
         return bool(self._found)
 
-    def _text(self, make: Callable[[], Any]) -> bytes | None:
-        try:
-            return serialise(to_tree(make(), self._catalog, "field", Purpose.COMPARISON))
-        except Exception:  # a default's factory may need the other fields, or make what cannot be stored
-            return None
-
     def _is_default(self, cls: type, name: str, value: Any) -> bool:
-        if cls not in self._texts:
-            self._texts[cls] = {field: self._text(make) for field, make in defaults_of(cls).items() if make}
-        default = self._texts[cls].get(name)
-        return default is not None and default == self._text(lambda: value)
+        if (cls, name) not in self._defaults:
+            self._defaults[cls, name] = None
+            with contextlib.suppress(Exception):  # a factory may need the other fields
+                if make := defaults_of(cls).get(name):
+                    self._defaults[cls, name] = snapshot(make(), self._catalog)
+        default = self._defaults[cls, name]
+        return default is not None and default == snapshot(value, self._catalog)
+
+    def _may_be_default(self, cls: type, name: str, value: Any) -> bool:
+        return name in self._made_by_factories(cls) or self._is_default(cls, name, value)
 
     def _note(self, cls: type, fields: Fields) -> Fields:
-        self._found |= {(cls, name): None for name, value in fields if self._is_default(cls, name, value)}
+        for name, value in fields:
+            if self._may_be_default(cls, name, value):
+                self._found.setdefault((cls, name), []).append(value)
         return fields
 
-    def without(self, shape: Shape) -> Callable[[type, Fields], Fields]:
-        """An `Encoder.select` that leaves out the fields of `shape` wherever they have their defaults."""
-        return lambda cls, fields: [
-            (name, value) for name, value in fields if not ((cls, name) in shape and self._is_default(cls, name, value))
-        ]
+    def _without(self, shape: Shape, cls: type, fields: Fields) -> Fields:
+        return [(name, v) for name, v in fields if not ((cls, name) in shape and self._may_be_default(cls, name, v))]
+
+    def search(self, look_up: Callable[[Select], T], shapes: Iterable[Shape] | None = None) -> tuple[Shape, T] | None:
+        """The first shape that leaves out only defaults and for which `look_up` finds something, and what it finds."""
+        for shape in self.shapes() if shapes is None else shapes:
+            found = look_up(functools.partial(self._without, shape))
+            if found and all(self._is_default(*field, v) for field in shape for v in self._found.get(field, ())):
+                return shape, found
+        return None
 
     def shapes(self, misses: int = 0) -> Iterator[Shape]:
         """The likeliest first. There are fewer for large arguments, and after searches that found nothing."""

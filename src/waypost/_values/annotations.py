@@ -2,13 +2,16 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
+
+_Test: TypeAlias = Callable[[Any], bool]
 
 # From Python 3.14 on, annotations are evaluated when read, and may name things that are not defined at run time.
 if sys.version_info >= (3, 14):
@@ -64,17 +67,23 @@ class FieldTypes:
 
     def __init__(self, own_modules: set[str]) -> None:
         self._own_modules = own_modules
-        self._hints: dict[type, dict[str, Any]] = {}
+        self._tests: dict[type, dict[str, _Test]] = {}
 
     def hint(self, cls: type, name: str) -> Any:
-        return self._hints[cls][name]
+        return _field_hints(cls)[name]
+
+    def checks(self, cls: type) -> bool:
+        return bool(self._tests_of(cls))
 
     def misfits(self, cls: type, fields: Iterable[tuple[str, Any]]) -> list[str]:
-        if (hints := self._hints.get(cls)) is None:
-            hints = self._hints[cls] = {} if self._is_foreign(cls) else _field_hints(cls)
-        if not hints:
-            return []
-        return [name for name, v in fields if type(v) is not (hint := hints.get(name, Any)) and not fits(v, hint)]
+        tests = self._tests_of(cls)
+        return [name for name, value in fields if name in tests and not tests[name](value)]
+
+    def _tests_of(self, cls: type) -> dict[str, _Test]:
+        if cls not in self._tests:
+            hints = {} if self._is_foreign(cls) else _field_hints(cls)
+            self._tests[cls] = {name: _test_for(hint) for name, hint in hints.items()}
+        return self._tests[cls]
 
     def _is_foreign(self, cls: type) -> bool:
         package = cls.__module__.partition(".")[0]
@@ -95,26 +104,34 @@ def _field_hints(cls: Any) -> dict[str, Any]:
     return hints
 
 
-def fits(value: Any, hint: Any) -> bool:
-    """False only if the value is certainly not of the type. The fields of an object in it are not looked at."""
-    if type(value) is hint or hint is Any:
-        return True
+def _test_for(hint: Any) -> _Test:
+    """A test that fails only a value which is certainly not of the type. It does not look at an object's fields."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return any(fits(value, part) for part in parts)
+    if hint is Any:
+        return lambda _: True
     if origin in (typing.Annotated, typing.Final):
-        return fits(value, parts[0])
+        return _test_for(parts[0])
     if origin is typing.Literal:
-        return any(type(value) is type(part) and value == part for part in parts)
+        return lambda value: any(type(value) is type(part) and value == part for part in parts)
     if isinstance(hint, typing.NewType):
-        return fits(value, hint.__supertype__)
-    if not _is_instance(value, origin or hint):
+        return _test_for(hint.__supertype__)
+    if not parts:
+        return lambda value: type(value) is hint or _is_instance(value, origin or hint)
+    tests = [_test_for(part) for part in parts]
+    if origin in (typing.Union, types.UnionType):
+        exact = {id(part) for part in parts}
+        return lambda value: id(type(value)) in exact or any(test(value) for test in tests)
+    return functools.partial(_holds_only, origin, tests, origin is tuple and parts[-1] is not ...)
+
+
+def _holds_only(origin: Any, tests: list[_Test], is_by_position: bool, value: Any) -> bool:
+    if type(value) is not origin and not _is_instance(value, origin):
         return False
-    if type(value) is dict and len(parts) == 2:
-        return all(fits(key, parts[0]) and fits(item, parts[1]) for key, item in value.items())
-    if origin is tuple and parts and parts[-1] is not ...:
-        return len(value) == len(parts) and all(map(fits, value, parts))
-    return not (parts and type(value) in (list, tuple, set, frozenset)) or all(fits(item, parts[0]) for item in value)
+    if type(value) is dict and len(tests) == 2:
+        return all(map(tests[0], value)) and all(map(tests[1], value.values()))
+    if is_by_position:
+        return len(value) == len(tests) and all(test(item) for test, item in zip(tests, value, strict=True))
+    return type(value) not in (list, tuple, set, frozenset) or all(map(tests[0], value))
 
 
 def _is_instance(value: Any, cls: Any) -> bool:

@@ -49,8 +49,8 @@ class Former(NamedTuple):
     qualname: str
     fields: dict[str, Any]
     migrated: dict[str, Any]
-    added: dict[str, Any]
-    """Copies of the lists, dicts and sets that new fields got, to show whether they have been changed in place."""
+    new: dict[str, bytes | None]
+    """A snapshot of each field that was added or converted, to show whether it has been changed in place."""
 
 
 class Formers:
@@ -79,8 +79,7 @@ class Formers:
         """Returns the object's stored form, unless a field has been reassigned since it was read."""
         former = self._formers.get(id(value))
         untouched = former and all(getattr(value, name, None) is field for name, field in former.migrated.items())
-        is_intact = former and untouched and all(getattr(value, name) == copy for name, copy in former.added.items())
-        return former if is_intact else None
+        return former if untouched else None
 
 
 class Custom(NamedTuple):

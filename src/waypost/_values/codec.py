@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ from waypost._values.added_fields import Defaults
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog
 from waypost._values.decoding import from_tree
-from waypost._values.encoding import TOO_LARGE, Encoder, Fields, Purpose, is_own_tree, to_tree
+from waypost._values.encoding import TOO_LARGE, Encoder, Purpose, Select, is_own_tree, to_tree
 
 _MOST_DIFFERENCES = 10
 _CONTAINERS = (dict, list)
@@ -26,7 +26,6 @@ _new_digest = blake2b(digest_size=16).copy
 
 Origin: TypeAlias = "tuple[Codec, Mapping[str, Any], Any]"
 """The codec and the values that a fingerprint was made from, and the definition that was called, if any."""
-_Select: TypeAlias = Callable[[type, Fields], Fields] | None
 
 
 class Fingerprint(NamedTuple):
@@ -65,8 +64,8 @@ class Offer:
     tree: Tree
     is_kept: bool = False
     """Whether the credential may be needed after the effect has happened, so that it must be stored after all."""
-    older_digests: Callable[[], Iterable[str]] = field(default=tuple, compare=False)
-    """Gives the digests that the argument may have had before its classes gained fields."""
+    once_had: Callable[[Callable[[str], bool]], bool] = field(default=lambda _: False, compare=False)
+    """Tells whether the argument had a digest that passes a test, before its classes gained fields."""
 
     def is_like(self, other: "Offer | None") -> bool:
         return other is not None and other.digest == self.digest
@@ -90,8 +89,11 @@ def _restored(tree: Tree, name: str, live: Any) -> Tree:
     if (tag := _tag(tree)) == credentials.WITHHELD:
         if not (isinstance(live, Offer) and "salt" in tree):
             return tree
-        digests = itertools.chain([live.digest], live.older_digests())
-        return live.tree if any(credentials.salted(each, tree["salt"]) == tree["digest"] for each in digests) else tree
+
+        def is_proven(digest: str) -> bool:
+            return bool(credentials.salted(digest, tree["salt"]) == tree["digest"])
+
+        return live.tree if is_proven(live.digest) or live.once_had(is_proven) else tree
     if tag != "json" or "over" not in tree:
         return tree
     if _tag(real := _restored(tree["over"], name, live)) == credentials.WITHHELD:
@@ -234,7 +236,7 @@ class Codec:
         """Digests values in the shapes that their classes have now, whatever shapes they were stored in."""
         return blake2b(blobs.serialise(to_tree(dict(arguments), self.catalog, "input", Purpose.COMPARISON))).digest()
 
-    def reshaped(self, fingerprint: Fingerprint, salt: str, select: _Select) -> Fingerprint:
+    def reshaped(self, fingerprint: Fingerprint, salt: str, select: Select) -> Fingerprint:
         """The fingerprint that the same call would have if its objects had only the fields that `select` picks."""
         _, values, owner = fingerprint.origin or (self, {}, None)
         if owner and owner.match_on:
@@ -242,7 +244,7 @@ class Codec:
         return self.fingerprint(values, salt, owner, select)
 
     def fingerprint(
-        self, arguments: Mapping[str, Any], salt: str = "", owner: Any = None, select: _Select = None
+        self, arguments: Mapping[str, Any], salt: str = "", owner: Any = None, select: Select | None = None
     ) -> Fingerprint:
         """Digests and previews a call's arguments. `salt` goes only into the digests that cover a credential."""
         whole, parts = _new_digest(), {}
@@ -261,7 +263,7 @@ class Codec:
         parts = {name: parts[name] for name in arguments} if len(parts) > 1 else parts
         return Fingerprint(digest, parts, sensitive, (self, arguments, owner))
 
-    def _compared(self, name: str, value: Any, select: _Select = None) -> tuple[Tree, Tree | None]:
+    def _compared(self, name: str, value: Any, select: Select | None = None) -> tuple[Tree, Tree | None]:
         """Returns the tree by which an argument is compared, and a masked copy if it holds credentials."""
         encoder = Encoder(self.catalog, _DIGEST)
         encoder.select = select
@@ -303,11 +305,11 @@ class Codec:
             digest, tree = self.digest({name: value}), to_tree(value, self.catalog, name)
         except Unstorable:  # storing the arguments will report this error
             return None
-        return Offer(digest, tree, older_digests=functools.partial(self._older_digests, name, tree))
+        return Offer(digest, tree, once_had=functools.partial(self._once_had, name, tree))
 
-    def _older_digests(self, name: str, tree: Tree) -> Iterator[str]:
+    def _once_had(self, name: str, tree: Tree, is_wanted: Callable[[str], bool]) -> bool:
         defaults = Defaults(values := {name: from_tree(tree, self.catalog)}, self.catalog)
-        yield from (self.fingerprint(values, select=defaults.without(shape)).digest for shape in defaults.shapes())
+        return bool(defaults.search(lambda select: is_wanted(self.fingerprint(values, select=select).digest)))
 
     def differences(self, old: Any, new: Any) -> list[str]:
         trees = [to_tree(value, self.catalog, "result", Purpose.COMPARISON) for value in (old, new)]

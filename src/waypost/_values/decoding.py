@@ -4,15 +4,16 @@ import collections
 import contextlib
 import dataclasses
 import enum
+import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from waypost._errors import Undecodable, Unstorable
 from waypost._values import conversion, display, scalars
 from waypost._values.blobs import Tree
 from waypost._values.catalog import Catalog, Former, is_attrs, is_model, is_named_tuple, is_stripe_object
-from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES, Purpose, to_tree
+from waypost._values.encoding import FACTORIES, MAPPINGS, SEQUENCES, Purpose, snapshot, to_tree
 from waypost._values.libraries import arrays, models
 
 _SEQUENCES = {tag: kind for kind, tag in SEQUENCES.items()}
@@ -85,13 +86,12 @@ def _custom(cls: type, plain: Any, catalog: Catalog) -> Any:
 def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     stored = {}
     for name, field in tree["v"].items():
-        by_pydantic = type(field) is dict and field.get("$") == "json"
-        stored[name] = models.field_from_json(cls, name, field["v"]) if by_pydantic else _value(field, catalog)
+        stored[name] = (
+            models.field_from_json(cls, name, field["v"]) if _is_by_pydantic(field) else _value(field, catalog)
+        )
     if is_stripe_object(cls):
         return models.stripe_object(cls, stored)
-    others, private = (
-        {name: _value(item, catalog) for name, item in tree.get(part, {}).items()} for part in ("others", "private")
-    )
+    others, private = _values(tree.get("others"), catalog), _values(tree.get("private"), catalog)
     defaults, migration, version = defaults_of(cls), catalog.migrations.get(cls), tree.get("version", 1)
     deleted = {name for name in tree.get("deleted", ()) if defaults.get(name)}
     defaults = {name: default for name, default in defaults.items() if name not in deleted} if deleted else defaults
@@ -101,10 +101,11 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
     current = stored
     if migration and (version < known_version or stored.keys() != defaults.keys()):
         current = migration.apply(cls, stored, version)
-    for name in catalog.field_types.misfits(cls, stored.items()) if current is stored else ():
-        field = tree["v"][name]
-        if name not in tree.get("loose", ()) and not (type(field) is dict and field.get("$") == "json"):
-            current = current | {name: _retyped(cls, name, stored[name], catalog)}
+    if "loose" in tree:  # without it, nothing says that any field had its annotated type when it was stored
+        for name in catalog.field_types.misfits(cls, current.items()):
+            is_as_stored = name in stored and current[name] is stored[name] and not _is_by_pydantic(tree["v"][name])
+            if is_as_stored and name not in tree["loose"]:
+                current = current | {name: _retyped(cls, name, stored[name], catalog)}
     fields = _fit(cls, defaults, current)
     if is_model(cls):
         value = models.build(cls, fields, others, private, {*current, *deleted} - set(tree.get("unset", ())))
@@ -112,12 +113,17 @@ def _instance(cls: Any, tree: Tree, catalog: Catalog) -> Any:
         value = _build(cls, fields, others)
     qualname = tree["class"].partition(":")[2]
     if current is not stored or len(fields) != len(stored) or qualname != cls.__qualname__:
-        catalog.formers.note(value, Former(qualname, stored, fields, _added_containers(stored, fields)))
+        new = {name: snapshot(v, catalog) for name, v in fields.items() if name not in stored or v is not stored[name]}
+        catalog.formers.note(value, Former(qualname, stored, fields, new))
     return value
 
 
-def _added_containers(stored: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: v.copy() for name, v in fields.items() if name not in stored and type(v) in (list, dict, set)}
+def _is_by_pydantic(field: Tree) -> bool:
+    return type(field) is dict and field.get("$") == "json"
+
+
+def _values(trees: dict[str, Tree] | None, catalog: Catalog) -> dict[str, Any]:
+    return {name: _value(item, catalog) for name, item in trees.items()} if trees else {}
 
 
 def _retyped(cls: type, name: str, value: Any, catalog: Catalog) -> Any:
@@ -157,8 +163,10 @@ def _build(cls: Any, fields: dict[str, Any], others: dict[str, Any]) -> Any:
     return value
 
 
-def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[str, Any]) -> dict[str, Any]:
+def _fit(cls: type, defaults: Mapping[str, Callable[[], Any] | None], stored: dict[str, Any]) -> dict[str, Any]:
     """Fits the stored fields to the class as it is declared now, filling in the defaults of new fields."""
+    if list(stored) == list(defaults):
+        return dict(stored)
     hint = f"; add app.register({cls.__qualname__}, migrate=...)"
     if gone := [name for name in stored if name not in defaults]:
         raise Undecodable(f"it holds one {cls.__qualname__} with the field {gone[0]}, which it no longer has{hint}")
@@ -173,15 +181,32 @@ def _fit(cls: type, defaults: dict[str, Callable[[], Any] | None], stored: dict[
     return fields
 
 
-def defaults_of(cls: Any) -> dict[str, Callable[[], Any] | None]:
-    def constant(value: Any) -> Callable[[], Any] | None:
-        return None if value is dataclasses.MISSING else lambda: value
+def made_by_factories(cls: Any) -> set[str]:
+    """The fields whose defaults come from a function, other than those that are just an empty container."""
+    if is_model(cls) or dataclasses.is_dataclass(cls):
+        fields = cls.model_fields if is_model(cls) else cls.__dataclass_fields__
+        factories = {name: field.default_factory for name, field in fields.items()}
+    else:
+        factories = {each.name: getattr(each.default, "factory", None) for each in getattr(cls, "__attrs_attrs__", ())}
+    return {name for name, factory in factories.items() if callable(factory) and factory not in (list, dict, set)}
+
+
+def defaults_of(cls: Any) -> Mapping[str, Callable[[], Any] | None]:
+    """For each field, a function that gives its default, or None if it has none."""
 
     def of_model_field(field: Any) -> Callable[[], Any] | None:
         return None if field.is_required() else lambda: field.get_default(call_default_factory=True)
 
-    if is_model(cls):
+    if is_model(cls):  # not cached, as Pydantic may rebuild a model
         return {name: of_model_field(field) for name, field in cls.model_fields.items()}
+    return _fixed_defaults(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _fixed_defaults(cls: Any) -> Mapping[str, Callable[[], Any] | None]:
+    def constant(value: Any) -> Callable[[], Any] | None:
+        return None if value is dataclasses.MISSING else lambda: value
+
     if is_named_tuple(cls):
         return {name: constant(cls._field_defaults.get(name, dataclasses.MISSING)) for name in cls._fields}
     if not dataclasses.is_dataclass(cls):

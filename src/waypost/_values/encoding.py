@@ -14,6 +14,7 @@ from waypost._values import credentials, scalars, secrets
 from waypost._values.blobs import MAX_BYTES, MAX_DEPTH, Tree, parse, serialise
 from waypost._values.catalog import (
     Catalog,
+    Former,
     generic_parts,
     has_known_shape,
     is_attrs,
@@ -24,6 +25,7 @@ from waypost._values.catalog import (
 from waypost._values.libraries import arrays, models
 
 Fields: TypeAlias = list[tuple[str, Any]]
+Select: TypeAlias = Callable[[type, Fields], Fields]
 
 SEQUENCES: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", collections.deque: "deque"}
 MAPPINGS: dict[type, str] = {
@@ -67,6 +69,14 @@ class Purpose(enum.Enum):
 def to_tree(value: Any, catalog: Catalog, root: str, purpose: Purpose = Purpose.STORE) -> Tree:
     """Returns the tree of `value`. Errors call the value `root`."""
     return value if is_own_tree(value) else Encoder(catalog, purpose).whole(value, root)
+
+
+def snapshot(value: Any, catalog: Catalog) -> bytes | None:
+    """Returns a text that is the same for equal values, or None if the value cannot be stored."""
+    try:
+        return serialise(to_tree(value, catalog, "value", Purpose.COMPARISON))
+    except Unstorable:
+        return None
 
 
 def is_own_tree(value: Any) -> bool:
@@ -116,7 +126,7 @@ class Encoder:
         self.seen: dict[tuple[int, int], tuple[Tree, int, int, Any]] = {}
         """Each part's tree, size and `foreign` count, by id and depth. The part is kept, so its id is not reused."""
         self.reused = False
-        self.select: Callable[[type, Fields], Fields] | None = None
+        self.select: Select | None = None
         """Picks the fields of each object that are encoded. Without it, all are."""
         self.foreign = 0
         """How many values of NumPy, attrs and Stripe the encoder has seen."""
@@ -326,13 +336,15 @@ class Encoder:
         if is_stripe_object(cls):
             data = value.to_dict(recursive=False)
             return {"$": "object", "class": name, "v": self.fields(data, data.items(), depth)}
-        if self.purpose is Purpose.DIGEST and (former := self.catalog.formers.of(value)):
-            return {"$": "object", "class": former.qualname, "v": self.fields(value, former.fields.items(), depth)}
         names, others = _layout(value)
-        fields = self.select(cls, _read(value, names)) if self.select else _read(value, names)
+        if self.purpose is Purpose.DIGEST and (former := self._former(value)):
+            name, fields = former.qualname, list(former.fields.items())
+        else:
+            fields = self.select(cls, _read(value, names)) if self.select else _read(value, names)
         tree: dict[str, Tree] = {"$": "object", "class": name, "v": self.fields(value, fields, depth)}
-        if not self.canonical and (loose := self.catalog.field_types.misfits(cls, fields)):
-            tree["loose"] = loose  # these never had their annotated types, so a reader has nothing to convert
+        if not self.canonical and self.catalog.field_types.checks(cls):
+            # A reader converts or refuses only those fields which are known to have had their annotated types.
+            tree["loose"] = self.catalog.field_types.misfits(cls, fields)
         if others and (is_model(cls) or not self.canonical):
             tree["others"] = self.fields(value, others.items(), depth)
         if not self.canonical and (migration := self.catalog.migrations.get(cls)) and migration.version > 1:
@@ -346,6 +358,13 @@ class Encoder:
             if value.__pydantic_private__:
                 tree["private"] = self.fields(value, value.__pydantic_private__.items(), depth)
         return tree
+
+    def _former(self, value: Any) -> Former | None:
+        """The stored form of an object that was migrated when it was read, unless it has been changed since."""
+        former = self.catalog.formers.of(value)
+        if former and all(snapshot(getattr(value, name), self.catalog) == was for name, was in former.new.items()):
+            return former
+        return None
 
     def fields(self, owner: Any, fields: Iterable[tuple[str, Any]], depth: int) -> dict[str, Tree]:
         trees = {}

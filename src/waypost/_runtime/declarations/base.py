@@ -24,6 +24,7 @@ from waypost._store.tables import queues
 from waypost._values import annotations, blobs, credentials, secrets
 from waypost._values.added_fields import Defaults
 from waypost._values.codec import Codec, Fingerprint, Offer
+from waypost._values.encoding import Select
 
 _GLANCE_BYTES = 2048  # `match_on` often exists to avoid walking a large argument, so search only its start
 
@@ -299,9 +300,12 @@ class WorkflowDefinition(Definition):
             theirs, lacking = self.restore_arguments(stored, arguments)
             if not (lacking or self.match_on):
                 return codec.present_digest(self.compared(theirs)) == codec.present_digest(self.compared(arguments))
-        defaults = Defaults(self.compared(arguments), codec.catalog)
-        older = (codec.reshaped(fingerprint, "", defaults.without(shape)).digest for shape in defaults.shapes())
-        return any(digest in digests or credentials.salted(digest, salt) in digests for digest in older)
+
+        def is_stored(select: Select) -> bool:
+            digest = codec.reshaped(fingerprint, "", select).digest
+            return digest in digests or credentials.salted(digest, salt) in digests
+
+        return bool(Defaults(self.compared(arguments), codec.catalog).search(is_stored))
 
     @functools.cached_property
     def source_digest(self) -> str:
@@ -336,9 +340,9 @@ def extended_bundle(home: DeclaringApp, stored: bytes) -> bytes | None:
 
 
 def check_former_names(new: Definition, others: Collection[Definition]) -> None:
-    """Refuses a former name of a step or a workflow that another also answers to, as records go by name."""
+    """Refuses a former name that another of the same kind also answers to, as records go by name."""
     names = {new.name, *new.former_names}
-    for other in others if new.kind != "effect" else ():
+    for other in others if new.former_names else [each for each in others if each.former_names]:
         if other.kind == new.kind and other.name != new.name and (shared := names & {other.name, *other.former_names}):
             raise UsageError(
                 f"The {new.kind}s {other.name} and {new.name} would both get the records of {min(shared)}; "

@@ -18,9 +18,11 @@ from waypost._journal.records import Call
 from waypost._journal.replay import Replay, Request
 from waypost._journal.states import Kind
 from waypost._runtime.declarations.base import Definition
+from waypost._runtime.execution import context
 from waypost._values import blobs
 from waypost._values.added_fields import Defaults, Shape
 from waypost._values.codec import Codec, Fingerprint, Origin
+from waypost._values.encoding import Select
 
 
 @dataclass
@@ -46,7 +48,8 @@ def claim(replay: Replay, request: Request, fingerprint: Fingerprint, salt: str)
     # A run may have made the same call before and after a deploy. The earlier record belongs to the earlier call.
     exact = replay.first_by(_identity, (request.scope, request.kind, request.name, request.digest))
     is_in_place = exact is not None and exact.after == request.after
-    older = None if is_in_place else _Search(replay, request, fingerprint, salt).best()
+    with context.PlaceSwitch(None):  # a default's factory, such as `waypost.now`, must not make a call of its own
+        older = None if is_in_place else _Search(replay, request, fingerprint, salt).best()
     if older is None or (exact and request.twin is None and exact.number < older.number):
         return replay.claim(request)
     twin = older.twin if request.twin is not None and older.after == request.after else request.twin
@@ -127,14 +130,17 @@ class _Search:
         return min((call for call in found if not self._is_exact(call)), key=self._rank, default=None)
 
     def _in_older_shapes(self, defaults: Defaults, learnt: _Learnt) -> list[Call]:
-        name, found = self._request.name, list[Call]()
-        for shape in dict.fromkeys([*learnt.shapes, *defaults.shapes(learnt.misses[name])]):
-            older = self._codec.reshaped(self._fingerprint, self._salt, defaults.without(shape))
-            if older.digest != self._fingerprint.digest and (found := list(self._records_of(older))):
-                learnt.shapes[shape] = None
-                break
-        learnt.misses[name] = 0 if found else learnt.misses[name] + 1
-        return found
+        def look_up(select: Select) -> list[Call]:
+            older = self._codec.reshaped(self._fingerprint, self._salt, select)
+            return [] if older.digest == self._fingerprint.digest else list(self._records_of(older))
+
+        name = self._request.name
+        match = defaults.search(look_up, dict.fromkeys([*learnt.shapes, *defaults.shapes(learnt.misses[name])]))
+        if match is None:
+            learnt.misses[name] += 1
+            return []
+        learnt.shapes[match[0]], learnt.misses[name] = None, 0
+        return match[1]
 
     def _is_exact(self, call: Call) -> bool:
         return (call.name, call.digest) == (self._request.name, self._request.digest)
