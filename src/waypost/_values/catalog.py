@@ -102,7 +102,7 @@ def is_attrs(cls: type) -> bool:
 
 def is_stripe_object(cls: type) -> bool:
     """Before stripe 15 its objects were dicts. Those need `encode=` and `decode=`, as any subclass of dict does."""
-    base = loaded("stripe._stripe_object", "StripeObject")
+    base = getattr(sys.modules.get("stripe._stripe_object"), "StripeObject", None)
     return isinstance(base, type) and issubclass(cls, base) and not issubclass(cls, dict)
 
 
@@ -126,7 +126,12 @@ def module_name(name: str) -> str:
         return name
     main = sys.modules.get(name)
     spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
-    return spec.name if spec else Path(file).stem if file else name
+    return spec.name if spec else _stem(file) if file else name
+
+
+@functools.cache
+def _stem(file: str) -> str:
+    return Path(file).stem
 
 
 def class_name(cls: type) -> str:
