@@ -13,6 +13,7 @@ MESSAGE_PLACEHOLDER = "<message as JSON>"
 CALL_AGAIN = "It goes on when the MCP client makes the same call again through the fence."
 
 _MOST_NAMED = 5
+_KEY_FREED = "This frees its once_per key, so the next call with that key repeats {}, if that did happen."
 _CHILD_ENDS = {State.DONE: Status.COMPLETED, State.FAILED: Status.FAILED, State.CANCELLED: Status.CANCELLED}
 
 
@@ -22,6 +23,20 @@ def child_run(root: Run, child: Call) -> Run:
     if child.state not in _CHILD_ENDS:
         return run
     return replace(run, status=_CHILD_ENDS[child.state], reason=None, detail={}, outcome=child.outcome, wake_at=None)
+
+
+def resend_warning(call: Call) -> str:
+    return f"This repeats {call.name} (call {call.number}), if that did happen."
+
+
+def rewind_warning(effects: Sequence[tuple[str, int]], *, undo: bool, unlisted: int = 0) -> str:
+    """What a rewind with `undo`, or else with `allow_new`, may repeat. Each effect is a name and a call's number."""
+    names = ", ".join(f"{name} (call {number})" for name, number in effects[:_MOST_NAMED])
+    if more := len(effects[_MOST_NAMED:]) + unlisted:
+        names += f" and {more} more (a dry run lists them)"
+    if undo:
+        return f"This undoes {names}, which the run may then send again."
+    return f"This may repeat {names}: a call with other arguments is sent as well."
 
 
 @dataclass(frozen=True)
@@ -57,10 +72,14 @@ class Situation:
         return self.run.reason is Reason.DIVERGED and bool(self.run.detail.get("overtaken"))
 
     def state_of(self, call: Call) -> State:
-        return State.IN_DOUBT if call.state is State.SENDING and not self.live else call.state
+        return self._as_seen(call.state)
+
+    def _as_seen(self, state: State) -> State:
+        return State.IN_DOUBT if state is State.SENDING and not self.live else state
 
     def in_state(self, *states: State) -> list[Call]:
-        return [call for call in self.calls if self.state_of(call) in states]
+        stored = {state for state in State if self._as_seen(state) in states}
+        return [call for call in self.calls if call.state in stored]
 
     @property
     def named(self) -> list[Call]:
@@ -87,11 +106,15 @@ class Situation:
         return [call for call in self.in_state(State.IN_DOUBT) if is_question(call)]
 
     @property
+    def _presumed(self) -> list[Call]:
+        return [
+            call for call in self.in_state(State.IN_DOUBT) if any(a.presumed for a in call.ledger.possible_attempts)
+        ]
+
+    @property
     def awaits_confirmation(self) -> bool:
         """Whether the run has reached something that it may already have sent in the commits that a restore lost."""
-        doubts = self.in_state(State.IN_DOUBT)
-        is_presumed = any(attempt.presumed for call in doubts for attempt in call.ledger.possible_attempts)
-        return is_presumed or bool(self.run.detail.get("restored"))
+        return bool(self._presumed or self.run.detail.get("restored"))
 
     @property
     def failed_undo(self) -> Call | None:
@@ -167,9 +190,11 @@ class Situation:
 
     def _effects_since(self, before: int | None) -> list[Call]:
         """The effects that stand, and that a rewind to before this call would go back past."""
+        if not before:
+            return []
         acts = [call for call in self.calls if call.is_own_act]
         is_stale = self.run.reason is Reason.STALE
-        return [call for call in acts if before and (call.number >= before or (call.ledger.adrift and not is_stale))]
+        return [call for call in acts if call.number >= before or (call.ledger.adrift and not is_stale)]
 
     def _ways_back(self) -> list[str]:
         before = self.way_back
@@ -207,17 +232,23 @@ class Situation:
         """For each of the `decisions` that may repeat an effect, a sentence that says which."""
         found, decisions = {}, self.decisions
         for call in self.questions:
-            again = self._resolve_commands(call.number)[1]
-            found[again] = f"This repeats {call.name} (call {call.number}), if that did happen."
+            _, again, abandon = self._resolve_commands(call.number)
+            found[again] = resend_warning(call)
+            if call.ledger.once_per and call.kind is Kind.EFFECT:
+                found[abandon] = _KEY_FREED.format(f"{call.name} (call {call.number})")
+        if self.awaits_confirmation:
+            lost = ", ".join(f"{call.name} (call {call.number})" for call in self._presumed[:_MOST_NAMED])
+            found[self.command("resume")] = (
+                f"This repeats {f'{lost} and any other' if lost else 'any'} effect that the run sent in the lost time."
+            )
         if holder := self.run.detail.get("holder"):
-            again = self._resolve_commands(holder[1], holder[0])[1]
+            _, again, abandon = self._resolve_commands(holder[1], holder[0])
             found[again] = f"This repeats call {holder[1]} of run {holder[0]}, if that did happen."
-        if effects := self._effects_since(self.way_back):
-            names = ", ".join(f"{call.name} (call {call.number})" for call in effects[:_MOST_NAMED])
-            names += f" and {len(effects) - _MOST_NAMED} more (--dry-run lists them)" * (len(effects) > _MOST_NAMED)
+            found[abandon] = _KEY_FREED.format(f"call {holder[1]} of run {holder[0]}")
+        if effects := [(call.name, call.number) for call in self._effects_since(self.way_back)]:
             rewind = functools.partial(self.command, "rewind", "--before", str(self.way_back))
-            found[rewind("--undo")] = f"This undoes {names}, which the run may then send again."
-            found[rewind("--allow-new")] = f"This may repeat {names}: a call with other arguments is sent as well."
+            found[rewind("--undo")] = rewind_warning(effects, undo=True)
+            found[rewind("--allow-new")] = rewind_warning(effects, undo=False)
         return {command: text for command, text in found.items() if command in decisions}
 
     def with_warnings(self, commands: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from waypost._journal import documents, report
-from waypost._journal.explanation import Situation
+from waypost._journal.explanation import Situation, resend_warning
 from waypost._journal.records import Call
 from waypost._journal.states import ENDED, Interrupt, Reason, State, Status
 from waypost._operations.pages import Page, Shown, bad_cursor, cursor_of, number_in, of_call, place_in
@@ -66,7 +66,8 @@ def _stops(situation: Situation) -> Iterator[Question]:
     doubts += [("failed_undo", situation.failed_undo)] if situation.failed_undo else []
     doubts += [("lost_result", situation.lacking_result)] if situation.lacking_result else []
     for kind, call in doubts:
-        yield _question(situation, kind, call, seen=len(call.ledger.decisions), note=_caution(call))
+        warning = resend_warning(call) if kind == "doubt" else None
+        yield _question(situation, kind, call, seen=len(call.ledger.decisions), note=_caution(call), warning=warning)
     detail = documents.detail_of(situation)
     cause = {"reason": run.reason and str(run.reason), "why": detail.get("why")}
     if run.reason is Reason.PAUSED:

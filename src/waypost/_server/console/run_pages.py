@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 
 from waypost._errors import UsageError, WrongState
 from waypost._journal import briefs
+from waypost._journal.explanation import rewind_warning
 from waypost._journal.records import LAST_NUMBER, MAX_ID_CHARACTERS
 from waypost._journal.states import Status
 from waypost._server import token_limits
@@ -143,6 +144,8 @@ def preview_rewind(
         try:
             preview = site.client.rewind(id, place, undo=undo, allow_new=allow_new, dry_run=True)
             plan = preview.to_json(limit=_MOST_EVENTS)
+            if at_risk := [(each["name"], each["call"]) for each in plan["standing"] if each["fate"] != "claim"]:
+                plan["warning"] = rewind_warning(at_risk, undo=undo and not allow_new, unlisted=plan["more_standing"])
         except WrongState as error:
             problem = str(error)
     return _run_page(
