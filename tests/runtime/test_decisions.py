@@ -368,6 +368,83 @@ def test_an_effect_that_awaits_approval_checks_a_read_that_was_added_before_it(s
     assert notes("bank") == []
 
 
+def test_an_approved_effect_checks_a_read_that_was_removed_before_it(sync_project):
+    shop = refunds.Shop(project := sync_project)
+    with contextlib.closing(shop._stack):
+        shop.write(
+            lambda is_clear, mail, pay: [awaited(is_clear()), awaited(mail()), awaited(pay(1))],
+            PAY_OPTIONS={"needs_approval": True},
+        )
+        project.approve(*project.waits())
+        project.edit(MAIN=lambda mail, pay: [awaited(mail()), awaited(pay(1))])
+        refunds.sql("UPDATE orders SET disputed = 1 WHERE id = 1")
+        assert "disputed" in shop.is_stale()
+    assert notes("bank") == []
+
+
+@program
+def with_a_class(app, shop, pay, mail, READ):
+    @dataclass
+    class Order:
+        disputed: int
+
+    @app.view(shop["orders"])
+    def typed_orders(row) -> Order:
+        return Order(row["disputed"])
+
+    @app.step(recheck=True)
+    async def get_order(order_id) -> list[Order]:
+        return [Order(len(notes("disputes")))]
+
+    async def refund():
+        READ()
+        await mail()
+        await pay(1)
+
+
+@program
+def with_another_field():
+    @dataclass
+    class Order:
+        disputed: int
+        remark: str = ""
+
+    return Order
+
+
+@pytest.mark.parametrize("is_disputed", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [lambda get_order: awaited(get_order(1)), lambda typed_orders: typed_orders.read_sync(1, max_lag=0)],
+    ids=["step", "view"],
+)
+def test_a_field_that_a_premises_class_has_gained_is_no_change(sync_project, read, is_disputed):
+    shop = refunds.Shop(project := sync_project)
+    with contextlib.closing(shop._stack):
+        shop.write(lambda refund: awaited(refund()), with_a_class, READ=read, PAY_OPTIONS={"needs_approval": True})
+        project.approve(*project.waits())
+        project.edit(with_another_field)
+        if is_disputed:
+            refunds.sql(f"UPDATE orders SET disputed = {note('disputes', 1)} WHERE id = 1")
+            assert "disputed" in (report := shop.is_stale()) and "remark" not in report
+        else:
+            project.call()
+    assert notes("bank") == [1] * (not is_disputed)
+
+
+def test_a_deleted_step_that_no_decision_rests_on_stops_no_approved_effect(desk):
+    for name in ("get_order", "fetch_order"):
+        with desk.app() as app:
+            read = app.step(name=name, recheck=True)(lambda order_id: note("reads", "clear"))
+            pay = app.effect(name="pay", needs_approval=True)(lambda order_id: note("bank", order_id))
+            main = app.workflow(name="main")(lambda read=read, pay=pay: [read("A"), pay("A")])
+            with contextlib.suppress(waypost.RunWaiting):
+                main.run("r")
+            if name == "get_order":
+                desk.approve()
+    assert (notes("bank"), len(notes("reads"))) == (["A"], 4)  # the new read is checked before and after the payment
+
+
 def test_a_run_that_paid_and_cannot_go_back_to_its_conversation_fails_and_does_not_block(desk):
     with desk.app() as app:
         pay = app.effect(name="pay")(lambda: note("bank"))

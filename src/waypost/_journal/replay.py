@@ -196,10 +196,10 @@ class Replay:
                 return self.newest > line[place].number
         return True
 
-    def has_informed(self, number: int) -> bool:
-        """Whether the read with this number can have influenced what the workflow does now."""
+    def has_informed(self, number: int, effect: int = 0) -> bool:
+        """Whether the read with this number can have influenced what the workflow does now, or that recorded effect."""
         call = self.unclaimed.get(number)
-        return call is None or (number < self.relied_before and not call.excused)
+        return call is None or (number < max(self.relied_before, effect) and not call.excused)
 
     def under(self, keys_of: Callable[[Call], Iterable[Hashable]], key: Hashable) -> list[Call]:
         """The unclaimed calls for which `keys_of` gives this key."""

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from waypost._values import display
 from waypost._values.blobs import MAX_BYTES
 from waypost._values.catalog import Catalog
 from waypost._values.decoding import defaults_of, made_by_factories
@@ -72,6 +73,14 @@ class Defaults:
                 return shape, found
         return None
 
+    def trim(self, value: Any, now: Any, before: Any) -> Any:
+        def without(is_left_out: Callable[[type, str, Any], bool]) -> Any:
+            encoder = Encoder(self._catalog, Purpose.COMPARISON)
+            encoder.select = lambda cls, fields: [(name, v) for name, v in fields if not is_left_out(cls, name, v)]
+            return _trimmed(now, display.plain(encoder.whole(value, "value")), before)
+
+        return now if without(self._may_be_default) == now else without(self._is_default)
+
     def shapes(self, misses: int = 0) -> Iterator[Shape]:
         """The likeliest first. There are fewer for large arguments, and after searches that found nothing."""
         found = list(self._found)[::-1]
@@ -81,3 +90,17 @@ class Defaults:
         subsets = (each for count in range(1, len(found) + 1) for each in itertools.combinations(found, count))
         most = max(min(_SEARCH_BYTES // self._size_bytes, _MOST_SHAPES) >> misses, _FEWEST_SHAPES)
         return map(frozenset, itertools.islice(itertools.chain(lasts, [found] * bool(found), subsets), most))
+
+
+def as_before(value: Any, now: Any, before: Any, catalog: Catalog) -> Any:
+    """`now`, which is `value` as plain JSON, without the fields that `before` lacks and that have their defaults."""
+    return now if now == before else Defaults({"value": value}, catalog).trim(value, now, before)
+
+
+def _trimmed(now: Any, bare: Any, before: Any) -> Any:
+    if all(type(each) is dict for each in (now, bare, before)):
+        kept = (name for name in now if name in bare or name in before)
+        return {name: _trimmed(now[name], bare.get(name), before.get(name)) for name in kept}
+    if all(type(each) is list and len(each) == len(now) for each in (now, bare, before)):
+        return list(map(_trimmed, now, bare, before))
+    return now

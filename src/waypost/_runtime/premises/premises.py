@@ -187,8 +187,8 @@ def _recover(tx: Transaction, execution: Execution, lease: Lease) -> None:
             premises.add(tx, lease.run_id, call.number, ledger.digest_of(child, call.name if call.args else ""), reads)
 
 
-def informing(execution: Execution, lease: Lease, found: list[Premise]) -> list[Premise]:
-    """The premises that have informed this execution.
+def informing(execution: Execution, lease: Lease, found: list[Premise], effect: int = 0) -> list[Premise]:
+    """The premises that have informed this execution, or the recorded `effect` and whoever approved it.
 
     A recorded read that the replay has not made cannot have done so, unless through a decision that was kept. The
     premise that it replaced counts instead.
@@ -196,7 +196,7 @@ def informing(execution: Execution, lease: Lease, found: list[Premise]) -> list[
     kept = {}
     while found:
         each = found.pop()
-        if lease is not execution.lease or execution.replay.has_informed(each.call):
+        if lease is not execution.lease or execution.replay.has_informed(each.call, effect):
             kept[each.call, each.slot] = each
         else:
             found += execution.read(functools.partial(premises.replaced_by, run_id=lease.run_id, premise=each))

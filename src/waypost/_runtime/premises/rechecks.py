@@ -178,7 +178,7 @@ class Recheck:
         if 0 < call.number < lease.last_number:
             for found, later in zip(both, execution.read(lambda tx: look(tx, LAST_NUMBER)), strict=True):
                 found += [each for each in later if each.call >= at and "inserted" in each.notes]
-        named, due = (premises.informing(execution, lease, found) for found in both)
+        named, due = (premises.informing(execution, lease, found, call.number) for found in both)
         read_anew = {each.read.source for each in due if each.checked_by in (None, call.number)}
         due = [
             each
@@ -233,7 +233,9 @@ class Recheck:
     def _differences(self, premise: Premise, found: dict[str, Any]) -> list[str]:
         value, source = found[premise.read.subject], self._source(premise.read)
         if isinstance(value, Unreadable):
-            return [] if premise.notes.get("waived") == value.why else [value.why]
+            # A deploy may delete a read that no kept decision rests on.
+            is_dropped = self._lease is self._execution.lease and not self._execution.replay.has_informed(premise.call)
+            return [] if is_dropped or premise.notes.get("waived") == value.why else [value.why]
         return source.differences(premise.expected, value) if source and value != premise.expected else []
 
     def _tell(self, call: Call, stale: Sequence[tuple[Premise, list[str]]], found: dict[str, Any]) -> Stale:

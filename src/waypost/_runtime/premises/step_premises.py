@@ -19,7 +19,7 @@ from waypost._runtime.execution.execution import Execution
 from waypost._runtime.premises import premises
 from waypost._runtime.premises.premises import Unavailable, Unreadable
 from waypost._store.interface import Transaction
-from waypost._values import blobs, display
+from waypost._values import added_fields, blobs, display
 from waypost._values.encoding import Purpose, to_tree
 
 _PAUSE_SECONDS, _ROUNDS, _RETRY_SECONDS = 0.5, 3, 30
@@ -94,7 +94,9 @@ class _Step:
             )
             fresh = await ask_again(step, driver, arguments)
             if fresh.error is None:
-                return _plain(step, fresh.value)
+                return added_fields.as_before(
+                    fresh.value, _plain(step, fresh.value), read.value, step.home.codec.catalog
+                )
         except (Undecodable, Unstorable) as error:
             return Unreadable(f"it cannot be asked again: {error}")
         why = f"asking again raised {step.home.codec.describe(fresh.error)}"
@@ -115,7 +117,7 @@ class _Step:
         return str(read.query[1])
 
     def opt_out(self, old: Any, new: Any) -> str:
-        return f"leaving that out of the result of {self._step.name}"
+        return f"a result of {self._step.name} that leaves this out"
 
 
 class _Steps:

@@ -28,7 +28,7 @@ from waypost._runtime.extension import (
     prepared,
 )
 from waypost._store.interface import Transaction
-from waypost._values import blobs, display
+from waypost._values import added_fields, blobs, display
 from waypost._values.codec import Codec
 from waypost._values.encoding import Purpose, to_tree
 from waypost._views.encoding import keys, rows
@@ -215,11 +215,24 @@ class Premises:
         wanted = [read.query["key"] for read in reads]
         reading = await self._read(driver, request, freshness.several(self.name, lambda *_: wanted))
         if not isinstance(reading, Unreadable):
-            return {read.subject: _value(entity) for read, entity in zip(reads, reading[2], strict=True)}
+            return {
+                read.subject: self._as_before(entity, read.value)
+                for read, entity in zip(reads, reading[2], strict=True)
+            }
         if len(reads) == 1:
             return {reads[0].subject: reading}
         half = len(reads) // 2  # bisect to find the entities that cannot be read
         return await self._entities(driver, request, reads[:half]) | await self._entities(driver, request, reads[half:])
+
+    def _as_before(self, entity: Sequence[Any], before: Any) -> Any:
+        """The entity's value, without the defaults of fields that its class has gained since it was read."""
+        now, typed = _value(entity), entity[5]
+        if typed and now != before:
+            with contextlib.suppress(Undecodable):
+                return added_fields.as_before(
+                    self.codec.value_of(rows.from_json(typed)), now, before, self.codec.catalog
+                )
+        return now
 
     async def _read(self, driver: Driver, request: Request, look: freshness.Look) -> Reading | Unreadable:
         try:
