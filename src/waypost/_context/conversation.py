@@ -246,6 +246,13 @@ class Conversation(Transcript):
         with log.lock:
             return log.read(execution, first, stop, keep=keep)
 
+    def _is_stored_ahead(self, message: Message) -> bool:
+        """Whether an earlier execution appended this message among the results that the last turn is waiting for."""
+        execution, first, text = _execution(), self._mark.length, formats.text_of(message)
+        key, last = logs.stored_key(execution, self._mark.key), self._exchanges()[-1]
+        stop = first + len(last.unanswered)
+        return any(each.text == text for each in execution.read(lambda tx: conversations.entries(tx, key, first, stop)))
+
     def _reworded(self) -> dict[int, bytes]:
         self._check_current()
         return logs.of(_execution(), self._mark.key).reworded

@@ -6,9 +6,9 @@ import functools
 import json
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from waypost._context import media, providers, replies, summaries
 from waypost._context.conversation import Conversation
@@ -36,6 +36,7 @@ from waypost._runtime.extension import (
     is_async,
     lane,
     move_to,
+    recorded_outcome,
     report_model,
     spend,
 )
@@ -47,6 +48,8 @@ _HOSTS = {"Azure": "azure", "Bedrock": "bedrock", "Vertex": "google-vertex"}
 """Providers by a word in the name of the client's class."""
 _OUT_OF_TOKENS = ("length", "max_tokens", "max_output_tokens")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _MOST_POLLS = 0.05, 2, 1800
+
+_Ending = TypeVar("_Ending", bound=Outcome | None)
 
 _chat: contextvars.ContextVar[Conversation] = contextvars.ContextVar("waypost.conversation")
 
@@ -217,7 +220,9 @@ class ToolLoop:
         # A server that runs tools of its own reads the window several times, and reports the sum.
         read = 0 if _ran_tools(turn.reply) else usage.read - tokens.in_value([system or "", *map(list, tools)])
         answer = "\n".join(turn.images) or turn.answer
-        return {"reply": turn.reply, "answer": answer, "usage": {"input_tokens": max(0, read)}}
+        found = {"reply": turn.reply, "answer": answer, "usage": {"input_tokens": max(0, read)}}
+        made_up = [call.name for call in reader.calls(turn.reply) if call.name not in self._by_any_name]
+        return found | ({"not_offered": made_up} if made_up else {})
 
     async def _summary(self, format: str, driver: Driver, request: str) -> str:
         """Asks with neither the tools nor the system prompt. After a cut, it allows more tokens and asks for fewer."""
@@ -238,14 +243,18 @@ class ToolLoop:
         provider, reader = providers.BY_FORMAT[chat.format], replies.BY_FORMAT[chat.format]
         for _ in range(self._max_turns):
             turn = (await chat._ask(driver, self._model, (), {}, self._summarisers[chat.format])).unwrap()
-            if isinstance(turn, list):  # format 1 recorded only the reply
+            if is_first := isinstance(turn, list):  # format 1 recorded only the reply
                 turn = {"reply": turn, "answer": None if reader.calls(turn) else reader.first_answer(turn)}
             chat.append(*turn["reply"])
             if turn["answer"] is not None:
                 return str(turn["answer"])
             if not (calls := reader.calls(turn["reply"])):
                 continue  # the turn has paused
-            outcomes = await self._run_all(driver, chat, calls)
+            # A record with a name that the model made up belongs to the workflow's own code, and not to this call.
+            retired = {call.name for call in calls} - self._by_any_name.keys() - set(turn.get("not_offered", ()))
+            if is_first and retired:
+                retired -= {c.name for c in calls if chat._is_stored_ahead(provider.result(c, _no_tool(c)))}
+            outcomes = await self._run_all(driver, chat, calls, retired)
             # Keep each successful result, even if another tool failed.
             for call, outcome in zip(calls, outcomes, strict=True):
                 if outcome.error is None:
@@ -254,15 +263,17 @@ class ToolLoop:
                 outcome.unwrap()
         raise OutOfTurns(f"{self._name} has asked the model {self._max_turns} times, and it has not answered.")
 
-    async def _run_all(self, driver: Driver, chat: Conversation, calls: list[ToolCall]) -> list[Outcome]:
+    async def _run_all(
+        self, driver: Driver, chat: Conversation, calls: list[ToolCall], retired: set[str]
+    ) -> list[Outcome]:
         """Runs the calls concurrently. All of them finish before any error is raised."""
         if len(calls) == 1:
-            return [await self._run_alone(driver, chat, calls[0])]
+            return [await self._run_alone(driver, chat, calls[0], retired)]
         caller = in_workflow(self._name)
         reached, threads = [caller.after], _OrderedThreads(caller)
 
         async def run(driver: Driver, call: ToolCall) -> Outcome:
-            outcome = await self._run(driver, chat, call)
+            outcome = await self._run(driver, chat, call, retired)
             reached.append(in_workflow(self._name).after)
             return outcome
 
@@ -284,9 +295,9 @@ class ToolLoop:
         caller.passed(max(reached))  # so that a rewind of any of these calls removes the results from the conversation
         return outcomes
 
-    async def _run_alone(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
+    async def _run_alone(self, driver: Driver, chat: Conversation, call: ToolCall, retired: set[str]) -> Outcome:
         if driver is BLOCKING or not self._blocks(call):
-            return await self._run(driver, chat, call)
+            return await self._run(driver, chat, call, retired)
         caller = in_workflow(self._name)
         is_main_task = lane() is caller.trunk
 
@@ -294,7 +305,7 @@ class ToolLoop:
             # Treat the thread as the main task, because a run with concurrent tasks is slower to suspend.
             if is_main_task:
                 move_to(caller._replace(trunk=lane()))
-            return BLOCKING.run(self._run(BLOCKING, chat, call)), in_workflow(self._name).after
+            return BLOCKING.run(self._run(BLOCKING, chat, call, retired)), in_workflow(self._name).after
 
         outcome, reached = await driver.offload(in_thread)
         caller.passed(reached)
@@ -303,32 +314,55 @@ class ToolLoop:
     def _blocks(self, call: ToolCall) -> bool:
         return (callee := self._by_any_name.get(call.name)) is not None and callee.blocks
 
-    async def _run(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
+    async def _run(self, driver: Driver, chat: Conversation, call: ToolCall, retired: set[str]) -> Outcome:
         """The outcome's value is the `Result` for the model."""
         if (callee := self._by_any_name.get(call.name)) is None:
-            return Outcome(Result(f"There is no tool {call.name!r}.", failed=True))
+            return await self._replay_retired(driver, chat, call) if call.name in retired else Outcome(_no_tool(call))
         try:
             function = callee.bound(call.arguments)
         except ValueError as error:
             return Outcome(Result(str(error), failed=True))
         _chat.set(chat)
-        outcome = await _watched(driver, self._name, call, function)
-        if outcome.error and isinstance(outcome.error, callee.refusals):
-            return Outcome(Result(refusal_text(outcome.error, whole=callee.is_one_call), failed=True))
-        if outcome.error:
-            return outcome
-        is_first = chat._mark.dialect.is_first
-        return Outcome(Result(callee.text_of(outcome.value)) if is_first else callee.with_media(outcome.value))
+        return _told(chat, callee, await _watched(driver, self._name, call, functools.partial(driver.invoke, function)))
+
+    async def _replay_retired(self, driver: Driver, chat: Conversation, call: ToolCall) -> Outcome:
+        """A call to a tool that is not offered gets the record that it has from when the tool was, if any."""
+        for tool in reversed(list(in_workflow(self._name).execution.home.definitions.values())):
+            if call.name not in (tool.name, *tool.former_names):
+                continue
+            try:
+                callee = Callee(tool.function, tool.codec, definition=tool)
+                bound = callee.bound(call.arguments)
+            except (UsageError, ValueError):
+                continue
+            replay = functools.partial(recorded_outcome, driver, tool, *bound.args, **bound.keywords)
+            if outcome := await _watched(driver, self._name, call, replay):
+                return _told(chat, callee, outcome)
+        return Outcome(_no_tool(call))
 
 
-async def _watched(driver: Driver, loop: str, call: ToolCall, function: Callable[[], Any]) -> Outcome:
+def _no_tool(call: ToolCall) -> Result:
+    return Result(f"There is no tool {call.name!r}.", failed=True)
+
+
+def _told(chat: Conversation, callee: Callee, outcome: Outcome) -> Outcome:
+    """Turns a tool's value or refusal into the `Result` for the model."""
+    if outcome.error and isinstance(outcome.error, callee.refusals):
+        return Outcome(Result(refusal_text(outcome.error, whole=callee.is_one_call), failed=True))
+    if outcome.error:
+        return outcome
+    is_first = chat._mark.dialect.is_first
+    return Outcome(Result(callee.text_of(outcome.value)) if is_first else callee.with_media(outcome.value))
+
+
+async def _watched(driver: Driver, loop: str, call: ToolCall, work: Callable[[], Awaitable[_Ending]]) -> _Ending:
     """Runs a tool and watches its effects. A workflow may pay and then fail, and a later tool could pay again."""
     caller = in_workflow(call.name)
     watch = Watch(caller, f"the tool {call.name}", json.loads(call.arguments or "{}"))
     watch.reader, watch.asked_at = f"the tool {call.name} of {loop}", caller.after
     with watch:
-        outcome = await driver.invoke(function)
-    if outcome.error:
+        outcome = await work()
+    if outcome and outcome.error:
         await watch.fail(driver)
     else:
         watch.reported()

@@ -37,12 +37,15 @@ def refusal_text(error: BaseException, *, whole: bool) -> str:
 class Callee:
     """A function that a model can call as a tool."""
 
-    def __init__(self, function: Callable[..., Any], codec: Codec, *, is_own: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], codec: Codec, *, is_own: bool = False, definition: Definition | None = None
+    ) -> None:
         """`is_own` marks Waypost's built-in tools.
 
-        They are not steps or effects, and their UsageError goes to the model.
+        They are not steps or effects, and their UsageError goes to the model. `definition` is given with a function
+        that is not decorated.
         """
-        definition = getattr(function, "_waypost", None)
+        definition = definition or getattr(function, "_waypost", None)
         if not is_own and (definition is None or getattr(definition, "streams", False)):
             raise UsageError(f"A tool is a step, an effect or a workflow, and does not stream; got {function!r:.80}.")
         self.function, self.name = function, definition.name if definition else function.__name__
@@ -69,7 +72,7 @@ class Callee:
             self.name, inspect.getdoc(self.function) or "", schemas.of_arguments(self._hints, self._signature.required)
         )
 
-    def bound(self, arguments: str) -> Callable[[], Any]:
+    def bound(self, arguments: str) -> "functools.partial[Any]":
         """Binds the model's JSON arguments. Raises ValueError, with a message for the model, if they do not fit."""
         given = conversion.read_json(arguments or "{}", "The text of the arguments")
         if not isinstance(given, dict):

@@ -52,6 +52,7 @@ from waypost._runtime.execution.execution import TICK_SECONDS, Execution
 from waypost._runtime.execution.lifecycle import record_value
 from waypost._runtime.flow import framework_scopes
 from waypost._runtime.flow.framework_scopes import Mark
+from waypost._runtime.flow.retired_tools import recorded_outcome
 from waypost._runtime.flow.waits import sleep
 from waypost._runtime.premises import premises
 from waypost._runtime.premises.premises import Unavailable, Unreadable
@@ -122,6 +123,7 @@ __all__ = [
     "raise_pending_cancellation",
     "record_value",
     "recorded",
+    "recorded_outcome",
     "recorded_points",
     "report_model",
     "shares_store",

@@ -49,6 +49,13 @@ async def perform(driver: Driver, effect: EffectDefinition, caller: Caller, argu
     return await _EffectCall(driver, caller, effect, call, live, sys.exception()).run()
 
 
+async def replay_settled(
+    driver: Driver, effect: EffectDefinition, caller: Caller, call: Call, arguments: Arguments
+) -> Outcome:
+    """Hands over the outcome of a claimed effect that is neither unsent nor unsettled."""
+    return await _EffectCall(driver, caller, effect, call, arguments, None).run()
+
+
 def _draft(
     caller: Caller,
     effect: EffectDefinition,

@@ -56,14 +56,20 @@ async def admit(driver: Driver, caller: Caller, request: Request, fingerprint: F
         if execution.workflow.budget:
             await keep_to_budget(driver, execution, new_call=True)
         return None
-    if claimed.entry and claimed.entry.adrift:
-        _rejoin(caller, claimed)
+    note_claimed(caller, claimed)
+    return claimed
+
+
+def note_claimed(caller: Caller, call: Call) -> None:
+    """Follows up a claim, and wakes the callers that it was holding back."""
+    execution = caller.execution
+    if call.entry and call.entry.adrift:
+        _rejoin(caller, call)
     if execution.changed.listeners:
         with execution.lock:
             cleared = execution.replay.cleared()
         if cleared:
             execution.changed.notify()
-    return claimed
 
 
 async def keep_to_budget(driver: Driver, execution: Execution, *, new_call: bool) -> None:
