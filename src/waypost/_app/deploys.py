@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from waypost._errors import UsageError
-from waypost._journal.records import Event, Run
+from waypost._journal.premises import Premise
+from waypost._journal.records import LAST_NUMBER, Event, Run
 from waypost._journal.states import FINAL, Reason, Status
 from waypost._operations.audit_log import Deed, check_reason
 from waypost._operations.decisions import decider, take_from_owner
@@ -16,7 +17,7 @@ from waypost._runtime.runs.dry_runs import Finding
 from waypost._store.interface import Transaction
 from waypost._store.queries import reports, run_copies
 from waypost._store.store import Store
-from waypost._store.tables import calls, history, once_names, runs
+from waypost._store.tables import calls, history, once_names, premises, runs
 
 _UNFINISHED = (Status.QUEUED, Status.RUNNING, Status.WAITING, Status.BLOCKED)
 _AT_ONCE = 16  # a replay that diverges spends seconds in waiting
@@ -26,15 +27,28 @@ def check(store: Store, home: DeclaringApp) -> list[Finding]:
     workflows = worker.drivable(home)
 
     def check_one(run_id: str) -> Finding:
-        run, rows = store.read(lambda tx: _copy(tx, store, run_id))
-        return dry_runs.dry_run(home, workflows.get((run.workflow, run.version)), run, rows)
+        run, rows, held = store.read(lambda tx: _copy(tx, store, run_id))
+        return dry_runs.dry_run(home, workflows.get((run.workflow, run.version)), run, rows, held)
 
     unfinished = store.read(lambda tx: [run for status in _UNFINISHED for run in runs.newest(tx, status, None)])
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         findings = list(
             pool.map(check_one, sorted(run.id for run in unfinished if run.app == home.name and not run.fork))
         )
+    findings += _of_other_apps(unfinished, {name for name, _ in workflows})
     return findings + store.read(lambda tx: list(_renames(tx, store, home)))
+
+
+def _of_other_apps(unfinished: list[Run], workflows: set[str]) -> Iterator[Finding]:
+    """The runs that may be this app's under a former name. Another app that shares the store would look the same."""
+    declared = {app.name for app in list(renames.loaded)}
+    for run in sorted(unfinished, key=lambda run: run.id):
+        if run.app not in declared and run.workflow in workflows and not run.fork:
+            why = (
+                f"It belongs to the app {run.app}, which this code does not declare. If that is this app renamed, "
+                "restore the name, or the run cannot resume. If it is another app, import its module in this code."
+            )
+            yield Finding(run.id, run.workflow, "unverified", why)
 
 
 def _renames(tx: Transaction, store: Store, home: DeclaringApp) -> Iterator[Finding]:
@@ -46,8 +60,10 @@ def _renames(tx: Transaction, store: Store, home: DeclaringApp) -> Iterator[Find
             yield Finding(run_id, workflow, "renamed", f"{why} {renames.advice(effect, name)}")
 
 
-def _copy(tx: Transaction, store: Store, run_id: str) -> tuple[Run, run_copies.Rows]:
-    return reports.require(tx, store, run_id), run_copies.read(tx, run_id)
+def _copy(tx: Transaction, store: Store, run_id: str) -> tuple[Run, run_copies.Rows, list[Premise]]:
+    sources = [each.read.source for each in premises.one_of_each_source(tx, run_id)]
+    held = [each for source in sources for each in premises.due(tx, run_id, source, LAST_NUMBER, is_approved=True)]
+    return reports.require(tx, store, run_id), run_copies.read(tx, run_id), held
 
 
 def upgrade(
@@ -92,7 +108,7 @@ def _upgrade(
 ) -> Finding:
     """Moves the run if its finding passes."""
     by, reason = decider(run_id, by), check_reason(reason)
-    run, rows = store.read(lambda tx: _copy(tx, store, run_id))
+    run, rows, held = store.read(lambda tx: _copy(tx, store, run_id))
     workflow = next((found for found in newest_workflows(home) if run.workflow in found.names), None)
     if run.app != home.name or workflow is None:
         raise UsageError(f"Run {run_id} is of {run.workflow} in the app {run.app}, which this code does not declare.")
@@ -103,7 +119,7 @@ def _upgrade(
         own = store.read(lambda tx: runs.input_of(tx, run_id)[1])
         bundle = extended_bundle(home, own) or own
     with ThreadPoolExecutor(1) as pool:  # the caller may be inside an event loop
-        finding = pool.submit(dry_runs.dry_run, home, workflow, run, rows, bundle).result()
+        finding = pool.submit(dry_runs.dry_run, home, workflow, run, rows, held, bundle).result()
     if not passes(finding, strict):
         return finding
 

@@ -14,6 +14,7 @@ from waypost._runtime.effects import sagas, undos
 from waypost._runtime.effects.delivery import raised_at
 from waypost._runtime.execution import claims, forks
 from waypost._runtime.execution.execution import Execution
+from waypost._runtime.premises.premises import source_of
 from waypost._store.interface import Transaction
 from waypost._store.tables import calls, history, premises, runs
 
@@ -136,6 +137,10 @@ def _decide_afresh(execution: Execution, stales: list[Stale], error: BaseExcepti
         "read": min(reads, default=None),
     }
     changed = [each for each in premises.told(tx, run_id, min(reads)) if "opt_out" in each.notes] if reads else []
+    steps = [each.read.source for each in changed if each.read.source.startswith("step ")]
+    if gone := next((name[len("step ") :] for name in steps if not source_of(execution, execution.lease, name)), None):
+        mend = f'Keep the step {gone} declared, or if it was renamed, declare it with formerly="{gone}".'
+        detail["note"] = f"{detail['note']} {mend}"
     escaped = execution.calls_behind(error)
     retry = run_retry.plan(recorded, [number for number, stated in escaped.items() if stated], escaped, ())
     if changed and retry.get("retry"):

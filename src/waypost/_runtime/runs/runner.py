@@ -140,6 +140,11 @@ class Runner:
         )
         raise RunWaiting(message, run.id)
 
+    @property
+    def execution(self) -> Execution | None:
+        """The latest execution that this runner has driven."""
+        return self._execution
+
     def interrupt(self) -> Execution | None:
         """Stops the run at its next call. It may be called from another thread."""
         self._interrupted = True
@@ -163,9 +168,15 @@ class Runner:
         if run and not (
             run.app == workflow.home.name and (run.workflow == workflow.name or run.workflow in workflow.names)
         ):
+            mend = (
+                f'If that workflow was renamed, declare it with formerly="{run.workflow}"'
+                if run.app == workflow.home.name
+                else f"If that app was renamed, give it the name {run.app} again"
+            )
             raise WrongState(
-                f"The id {run.id} belongs to a run of {run.workflow} in the app {run.app}, "
-                f"not of {workflow.name} in {workflow.home.name}; choose another id."
+                f"The id {run.id} belongs to a run of {run.workflow} in the app {run.app}, not of {workflow.name} in "
+                f"{workflow.home.name}. {mend}, and keep this id: a new run would repeat the effects of that one. "
+                "Only different work needs a different id."
             )
         if run and self._digests and not self._has_this_input(tx, run):
             raise WrongState(
