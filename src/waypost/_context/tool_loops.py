@@ -362,7 +362,7 @@ async def _watched(driver: Driver, loop: str, call: ToolCall, work: Callable[[],
     watch.reader, watch.asked_at = f"the tool {call.name} of {loop}", caller.after
     with watch:
         outcome = await work()
-    if outcome and outcome.error:
+    if isinstance(outcome, Outcome) and outcome.error:
         await watch.fail(driver)
     else:
         watch.reported()
