@@ -32,9 +32,9 @@ def test_a_run_under_another_apps_name_is_reported_unless_that_app_is_loaded(dep
     assert findings(deploys, unrelated) == []
 
 
-def desk(deploys, *, reads=True, step="risk", **options):
+def desk(deploys, *, reads=True, step="risk", level="low", **options):
     app = deploys.new()
-    risk = app.step(lambda order: "low", name=step, recheck=True, **options)
+    risk = app.step(lambda order: level, name=step, recheck=True, **options)
     think = app.step(lambda chat: "Pay.", name="think")
     mail = app.effect(lambda: None, name="mail", recheck=False)
     pay = app.effect(lambda order: deploys.done.append(order), name="pay", needs_approval=True)
@@ -64,3 +64,20 @@ def test_a_removed_read_passes_while_its_step_is_declared(deploys, is_approved):
     assert (verdict, 'formerly="risk"' in why) == ("step_missing", True)
     if is_approved:
         assert ('formerly="risk"' in deploys.blocks(main), deploys.done) == (True, [])
+
+
+@pytest.mark.parametrize("risk", ["low", "high"])
+def test_a_step_that_is_declared_again_is_checked_after_accept(deploys, risk):
+    deploys.waits(desk(deploys))
+    with deploys.client() as client:
+        client.approve("r", 4)
+        deploys.blocks(desk(deploys, reads=False, step="other"))
+        client.accept("r")
+        main = desk(deploys, reads=False, level=risk)
+        deploys.waits(main)  # the effect is asked for anew
+        client.approve("r", client.explain("r").to_json()["calls"][-1]["call"])
+        if risk == "low":
+            main.run("r")
+        else:
+            assert '"high"' in deploys.blocks(main).replace("'", '"')
+    assert deploys.done == ["W1"] * (risk == "low")

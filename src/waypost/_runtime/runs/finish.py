@@ -139,7 +139,7 @@ def _decide_afresh(execution: Execution, stales: list[Stale], error: BaseExcepti
     changed = [each for each in premises.told(tx, run_id, min(reads)) if "opt_out" in each.notes] if reads else []
     steps = [each.read.source for each in changed if each.read.source.startswith("step ")]
     if gone := next((name[len("step ") :] for name in steps if not source_of(execution, execution.lease, name)), None):
-        mend = f'Keep the step {gone} declared, or if it was renamed, declare it with formerly="{gone}".'
+        mend = f'Declare the step {gone} again, with formerly="{gone}" if it was renamed; `accept` then has it checked.'
         detail["note"] = f"{detail['note']} {mend}"
     escaped = execution.calls_behind(error)
     retry = run_retry.plan(recorded, [number for number, stated in escaped.items() if stated], escaped, ())
