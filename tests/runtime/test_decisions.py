@@ -9,6 +9,7 @@ import pytest
 
 import waypost
 from waypost._policy.prompts import is_prompt
+from waypost._runtime.premises import premises
 
 from support import refunds
 from support.programs import awaited, program
@@ -443,6 +444,23 @@ def test_a_deleted_step_that_no_decision_rests_on_stops_no_approved_effect(desk)
             if name == "get_order":
                 desk.approve()
     assert (notes("bank"), len(notes("reads"))) == (["A"], 4)  # the new read is checked before and after the payment
+
+
+def test_a_decision_that_rests_on_the_only_rechecked_step_is_stale_once_that_is_deleted(desk, monkeypatch):
+    def run(has_read):
+        with desk.app() as app:
+            read = has_read and app.step(name="get_order", recheck=True)(lambda order_id: "clear")
+            think = app.step(name="think")(lambda chat: "A")
+            pay = app.effect(name="pay", needs_approval=True)(lambda order_id: note("bank", order_id))
+            app.workflow(name="main")(lambda: pay(think(opened(read("A") if read else "")))).run("r")
+
+    with pytest.raises(waypost.RunWaiting):
+        run(has_read=True)
+    desk.approve()
+    monkeypatch.setattr(premises, "sorts", {})  # as in a new process
+    with pytest.raises(waypost.RunWaiting, match="needs approval"):  # it has gone back, and decided afresh
+        run(has_read=False)
+    assert notes("bank") == []
 
 
 def test_a_run_that_paid_and_cannot_go_back_to_its_conversation_fails_and_does_not_block(desk):

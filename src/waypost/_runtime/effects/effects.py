@@ -115,7 +115,8 @@ class _EffectCall:
         self._delivery = Delivery(
             driver.firm(), caller.execution, effect, call, live, caller.execution.lease, caller.child
         )
-        if premises.may_have_any(lease := caller.execution.lease):
+        # A kept decision may rest on a source that no code declares any more.
+        if premises.may_have_any(lease := caller.execution.lease) or caller.execution.replay.relied_before:
             since = rechecks.exempt_until(caller.execution, handled)
             self._delivery.recheck = rechecks.Recheck(caller.execution, lease, effect, since, caller.regions)
         self._series = ledger.series_of(call, effect.first_name.effect)
