@@ -74,8 +74,9 @@ def run_until_stopped(
 
     async def announce_and_work() -> None:
         parts = _Parts(worker, [Maintainer(app) for app in maintained], server.site.draining.set)
+        link = server.first_link()  # it needs the store, and a server that has announced itself outlives an outage
         say(f"Serving the console and the API at {server.address}")
-        if link := server.first_link():
+        if link:
             say(f"Sign in as an admin with this link, which works once, within an hour:\n  {link}")
             on_link(link)
         await parts.work()
