@@ -147,7 +147,7 @@ def test_approvals_are_given_corrected_and_denied_and_a_saga_is_undone(box, app)
 
     undone = []
     paid = box.replace(pay, undo=lambda cents: undone.append(cents))
-    box.deny(pay, reason="too much", when=lambda cents: cents > 100)
+    box.deny(pay, "too much", when=lambda cents: cents > 100)
     asked = box.approve(pay, args={"cents": 4})
     assert "too much" in flow.run("r")
     assert (asked, paid, undone) == ([{"cents": 5}], [{"cents": 4}], [4])

@@ -124,8 +124,8 @@ class Sandbox:
     def deny(
         self,
         effect: Callable[..., Any],
-        *,
         reason: str | None = None,
+        *,
         when: Callable[..., object] | None = None,
         after: Duration | datetime = 0,
         times: int | None = 1,
