@@ -166,7 +166,7 @@ class Memory:
         self, access: Access, overlay: Overlay, scope: Scope, key: str, text: bytes, expected: int | None
     ) -> Change[int]:
         real = await access.read(lambda tx: memories.current(tx, scope.id, key))
-        current = overlay.applied([facts.row_of(real)] if real else [], lambda row: row[0] == key)
+        current = overlay.of_key(key, [facts.row_of(real)] if real else [])
         version: int = current[0][1] if current else 0
         if expected not in (None, version):
             raise Conflict(f"The memory {key!r} is at version {version}, and {expected} was expected; read it again.")
@@ -191,9 +191,7 @@ class Memory:
         async def find(access: Access) -> Found:
             found = await access.read(work)
             if access.fork:
-                return Overlay(access.fork, scope).applied(
-                    found, lambda row: row[0] == key, history=action == "history"
-                )
+                return Overlay(access.fork, scope).of_key(key, found, history=action == "history")
             return found
 
         return await self._recall(driver, action, scope, {"key": key}, find)

@@ -44,10 +44,10 @@ class Finder:
                 return [facts.row_of(*hit) for hit in search.run(tx)]
 
             found = await access.read(work)
-            if access.fork:  # its own memories have no rank, and come first
-                changed = Overlay(access.fork, scope).applied(found, lambda row: matches(scope, row, query, fields))
-                own = [row for row in reversed(changed) if row not in found]
-                return [*own, *(row for row in changed if row in found)][:limit]
+            if access.fork:
+                return Overlay(access.fork, scope).searched(
+                    found, lambda row: matches(scope, row, query, fields), limit
+                )
             return found
 
         return find

@@ -118,9 +118,9 @@ def _mark_of(call: Call) -> Mark:
     return Mark(call.number, call.scope, finishes, details)
 
 
-def marks(tx: Transaction, run_id: str, subject: str, *, set_aside: bool) -> list[Mark]:
+def marks(tx: Transaction, run_id: str, subject: str, *, set_aside: bool, after: int = 0) -> list[Mark]:
     """The marks for `subject` in order: either the current ones, or those that a rewind has set aside."""
-    return [_mark_of(call) for call in calls.values_of(tx, run_id, subject, set_aside=set_aside)]
+    return [_mark_of(call) for call in calls.values_of(tx, run_id, subject, set_aside=set_aside, after=after)]
 
 
 def unmark(tx: Transaction, run_id: str, taken_back: Iterable[Mark]) -> None:

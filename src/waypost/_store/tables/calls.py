@@ -192,11 +192,10 @@ def under(tx: Transaction, run_id: str, scope: str) -> list[Call]:
     ]
 
 
-def values_of(tx: Transaction, run_id: str, digest: str, *, set_aside: bool) -> list[Call]:
-    sql = "FROM waypost_calls WHERE run = ? AND kind = 'value' AND digest = ? AND set_aside IS"
-    found = map(
-        _call, tx.select(_WHOLE, f"{sql} {'NOT ' * set_aside}NULL ORDER BY number", (run_id, digest)).fetchall()
-    )
+def values_of(tx: Transaction, run_id: str, digest: str, *, set_aside: bool, after: int = 0) -> list[Call]:
+    sql = "FROM waypost_calls WHERE run = ? AND number > ? AND kind = 'value' AND digest = ? AND set_aside IS"
+    rows = tx.select(_WHOLE, f"{sql} {'NOT ' * set_aside}NULL ORDER BY number", (run_id, after, digest))
+    found = map(_call, rows.fetchall())
     return [call for call in found if call.state is not State.DAMAGED]
 
 
