@@ -520,8 +520,7 @@ class Client:
         It sends nothing, and with no `live` step it runs none. `progress` gets the runs done and their total.
         """
         return replays.replay(
-            self._store,
-            app._home,
+            [replays.Source(self._store, app._home)],
             last=last,
             status=status,
             workflow=workflow,

@@ -6,13 +6,16 @@ import pytest
 from agents import Agent as OpenAIAgent
 from agents import function_tool
 from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 import waypost
 import waypost.testing
+from waypost._app.forks import recording_of
 from waypost._journal.records import is_named
+from waypost._operations import audit_log
 from waypost._store.queries import deletion
 from waypost.integrations.langgraph import WaypostGraph, WaypostSaver, WaypostStore
 from waypost.integrations.openai_agents import WaypostSession
@@ -176,3 +179,73 @@ def test_a_langgraph_store_shows_a_fork_its_own_writes(sync_project):
     found = [["coffee", "green tea", "tea"], ["green tea", "tea"], ["coffee"], ["tea"]]
     assert module.main.resume("f") == (found, ["ann", "cy", "di"])
     assert module.main.run("later") == real
+
+
+@program
+def listing(app):
+    saver = WaypostSaver(app)
+    builder = StateGraph(State)
+    builder.add_node("idle", lambda state: {})
+    builder.add_edge(START, "idle")
+    plain = builder.compile(checkpointer=saver)
+
+    @app.step
+    def threads() -> list[str]:
+        plain.invoke({}, {"configurable": {"thread_id": "own"}})
+        return sorted({saved.config["configurable"]["thread_id"] for saved in saver.list(None)})
+
+    @app.workflow
+    def main():
+        return threads()
+
+
+def test_a_fork_lists_its_own_threads_and_a_stray_python_thread_changes_none(sync_project):
+    module = sync_project.load(listing)
+    module.plain.invoke({}, {"configurable": {"thread_id": "other"}})
+    assert module.main.run("r") == ["other", "own"]
+    waypost.Client(module.app).fork(module.app, "r", id="f", before="threads")
+    assert module.main.resume("f") == ["own"]
+    with audit_log.only_forks(), pytest.raises(waypost.UsageError, match="A fork sends nothing"):
+        module.saver.delete_thread("own")
+
+
+@program
+def asking(app):
+    def ask(state):
+        return {"log": [interrupt("Well?")]}
+
+    builder = StateGraph(State).add_node(ask).add_edge(START, "ask")
+    graph = WaypostGraph(builder.compile(checkpointer=WaypostSaver(app)))
+
+    @app.workflow
+    def main(answer: str = ""):
+        found = graph.invoke(Command(resume=answer) if answer else {"log": ["hello " * 50]}, THREAD)
+        return found["log"][1:], "__interrupt__" in found
+
+
+def test_a_copied_thread_has_nothing_of_a_later_run_that_answered_it(sync_project):
+    module = sync_project.load(asking)
+    client, answer = waypost.Client(module.app), "private " * 50
+    assert module.main.run("r") == ([], True)
+    assert module.main.run("later", answer) == ([answer], False)
+    rows = recording_of(client._store, "r").rows
+    stored = [
+        bytes(row.get(column) or b"") for table in rows.values() for row in table for column in ("recipe", "value")
+    ]
+    assert [any(word in value for value in stored) for word in (b"hello", b"private")] == [True, False]
+    last = [call["call"] for call in client.explain("r").to_json()["calls"]][-1]
+    client.fork(module.app, "r", id="f", before=last)
+    assert module.main.resume("f") == ([], True)
+    assert [each.verdict for each in client.replay(module.app)] == ["same", "same"]
+    client.fork(module.app, "later", id="g", before="ask")
+    assert module.main.resume("g") == ([answer], False)
+
+
+def test_a_run_whose_thread_is_deleted_is_not_called_different(async_project):
+    module = async_project.load(paying, *AGENTS["langgraph"])
+    finish(module.main.run("r"))
+    WaypostSaver(module.app).delete_thread(THREAD["configurable"]["thread_id"])
+    client = waypost.Client(module.app)
+    for live in ((), "tools", "model"):
+        (found,) = client.replay(module.app, live=live)
+        assert (found.verdict, "pruned" in found.why, found.effects) == ("unverified", True, [])

@@ -1,7 +1,9 @@
 """Forks and replays. What was sent is judged by the books that the programs keep outside Waypost."""
 
 import asyncio
+import io
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 import waypost
 import waypost.testing
 from waypost._runtime.effects import fakes
+from waypost._store.tables import calls
 
 from support.programs import awaited, program
 from support.project import KILLED, finish
@@ -282,8 +285,10 @@ def test_a_fork_has_its_own_conversations_and_memory_and_outlives_its_origin(pro
     ("options", "cause"),
     [
         ({"run": "nope", "before": 1}, "no run"),
-        ({"before": 99}, "has no call 99; it has settle, look, decide, pay, mail"),
-        ({"before": "think"}, "has no call 'think'"),
+        ({"before": 99}, "has no call 99; it has 1 .settle., 2 .look., 3 .decide., 4 .pay."),
+        ({"replace": {99: 1}}, "has no call 99; it has 1 .settle., 2 .look."),
+        ({"before": 1, "bundle": {"cent": 1}}, "has no entry 'cent'; it has cents"),
+        ({"before": "think"}, "has no call 'think'; it has settle, look, decide, pay, mail"),
         ({}, "needs the call to start before"),
         ({"before": 1, "id": "r"}, "exists already"),
         ({"replace": {3: "many"}}, r"does not fit the result of decide \(call 3\)"),
@@ -542,6 +547,7 @@ def straying(app, facts, alone, listener):
             lambda: listener.start("l", 7),
             lambda: client.send("r", "go"),
             lambda: client.cancel("r"),
+            lambda: listener.resume("l"),
             lambda: facts.put_sync(USER, "owed", 1),
         ]
         with ThreadPoolExecutor(1) as pool:
@@ -560,7 +566,7 @@ def test_a_thread_without_the_context_of_its_fork_sends_nothing(sync_project):
     project.waypost("fork", "agent.py", "r", "--id", "f", "--before", "decide")
     project.waypost("replay", "agent.py", "--live", "decide")
     waypost.testing.replay("r.jsonl", project.load().main, live="decide")
-    assert (notes("refused"), notes("bank")) == ([True] * 15, [500])
+    assert (notes("refused"), notes("bank")) == ([True] * 18, [500])
     project.load().alone()
     assert notes("bank") == [500, 1]
 
@@ -578,3 +584,139 @@ def test_an_upgraded_fork_keeps_its_bundle_and_sends_nothing(sync_project):
         assert client.upgrade(app, "f").ok
     project.write(refunding, faking)
     assert (project.call(run="f"), sent()) == ("would pay 300", ([500], 1, 1))
+
+
+@program
+def failing_in_a_saga(app, pay, mail, IN_STEP=None, IN_WORKFLOW=None, PAYS=True):
+    @app.step
+    async def judge() -> int:
+        IN_STEP()
+        return 1
+
+    @app.workflow
+    async def main():
+        try:
+            async with waypost.saga():
+                if PAYS:
+                    await pay("A1", 5)
+                await judge()
+                IN_WORKFLOW()
+        except KeyError:
+            await mail("sorry")
+            raise
+        return "done"
+
+
+@pytest.mark.parametrize(
+    ("bug", "live"),
+    [({"IN_STEP": lambda: {}["status"]}, ["judge"]), ({"IN_WORKFLOW": lambda: [][0]}, [])],
+    ids=["step", "workflow"],
+)
+def test_a_fixed_run_need_not_repeat_what_it_did_because_it_failed(sync_project, bug, live):
+    project = sync_project
+    project.write(refunding)
+    project.edit(failing_in_a_saga, **bug)
+    with pytest.raises(waypost.RunFailed):
+        project.call()
+    with project.client() as client:
+        client.export("r.jsonl", run="r")
+    for given in ([], live):
+        with pytest.raises(AssertionError, match=r"^The replay of r \(main\) failed with") as failure:
+            waypost.testing.replay("r.jsonl", project.load().main, live=given)
+        assert ('live=["judge"]' in str(failure.value)) == (given != live)
+    project.edit(**dict.fromkeys(bug))
+    assert waypost.testing.replay("r.jsonl", project.load().main, live=live).result == "done"
+    project.edit(PAYS=False)
+    with pytest.raises(AssertionError, match="pay"):
+        waypost.testing.replay("r.jsonl", project.load().main, live=live)
+    assert notes("bank") == [5, -5]
+
+
+def test_a_run_whose_conversation_is_erased_is_unverified(sync_project):
+    project = sync_project
+    project.write(refunding)
+    project.edit(remembering)
+    project.call(run="earlier", said="first")
+    project.call()
+    with project.client() as client:
+        client.forget_conversation("ann")
+    assert [(each.verdict, "has been erased" in each.why) for each in replay(project)] == [("unverified", True)] * 2
+    project.call(run="anew", said="other")
+    assert [each.verdict for each in replay(project, last=2)] == ["same", "unverified"]
+    with pytest.raises(waypost.WrongState, match="has been erased"):
+        fork(project, before="decide")
+
+
+@program
+def faking_badly(pay):
+    @pay.fake
+    def _(cents):
+        return cents
+
+
+def test_a_fake_must_fit_its_effect_and_a_replay_takes_no_misspelt_entry(sync_project):
+    sync_project.write(refunding, faking_badly)
+    sync_project.call()
+    with pytest.raises(waypost.RunBlocked, match="type int, which does not fit the effect's annotation, str"):
+        fork(sync_project, replace={3: 70})
+    with pytest.raises(waypost.UsageError, match="has no entry 'cent'"):
+        replay(sync_project, bundle={"cent": 1})
+
+
+@program
+def hoarding(app, facts, look):
+    @app.workflow
+    def main():
+        facts.put_sync(USER, "real", look("A1"))
+        for count in range(20):
+            facts.put_sync(USER, f"{count % 2}", count)
+            assert facts.get_sync(USER, f"{count % 2}") == count
+        facts.forget_sync(USER, "0")
+        found = [fact.key for fact in facts.search_sync(USER)], len(facts.history_sync(USER, "1"))
+        facts.forget_sync(USER[:1])
+        return found, facts.get_sync(USER, "1")
+
+
+def test_a_fork_reads_each_of_its_changes_to_a_memory_once(sync_project, monkeypatch):
+    def counted(*args, **options):
+        read.extend(found := values_of(*args, **options))
+        return found
+
+    sync_project.write(refunding)
+    sync_project.edit(hoarding)
+    real, read, values_of = sync_project.call(), [], calls.values_of
+    monkeypatch.setattr(calls, "values_of", counted)
+    assert fork(sync_project, before="look") == real == ((["1", "real"], 10), None)
+    assert len(read) == 23
+
+
+@program
+def second_app():
+    other = waypost.App("other")
+
+    @other.workflow
+    def greet():
+        return "hello"
+
+
+def test_the_apps_of_one_file_are_replayed_as_one(sync_project):
+    project = sync_project
+    project.write(refunding, second_app)
+    project.load().greet.run("first")
+    project.call()
+    project.load().greet.run("last")
+    options = ["--last", "2", "--live", "decide", "--bundle", '{"cents": 500}', "--json"]
+    assert [each["run"] for each in project.waypost("replay", "agent.py", *options).json] == ["last", "r"]
+    assert len(notes("decided")) == 2
+
+
+def test_the_progress_bar_leaves_what_steps_print_as_it_is(monkeypatch):
+    pytest.importorskip("typer")
+    from waypost._cli.forks import _progress_bar
+
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    with _progress_bar():
+        print("[/INST] :smile:", end="", file=sys.stderr, flush=True)
+    assert "[/INST] :smile:" in screen.getvalue()

@@ -1,6 +1,6 @@
 """Making a fork: where it is cut, which results are replaced, and which code and bundle it gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from waypost._store.store import Store
 from waypost._store.tables import runs
 from waypost._store.tables.once_names import Name
 from waypost._values import blobs, codec
+
+_MOST_LISTED = 20
 
 
 def recording_of(store: Store, run_id: str) -> Recording:
@@ -45,12 +47,31 @@ def check_bundle(bundle: object) -> None:
         raise UsageError(f"A bundle is a mapping of names to values, not {bundle!r:.60}.")
 
 
+def check_entries(
+    homes: Sequence[DeclaringApp], entries: Mapping[str, Any] | None, recorded: Callable[[], Iterable[str]]
+) -> None:
+    """Each entry must be in an app's bundle or among those that `recorded` gives. No code reads a misspelt one."""
+    known = {name for home in homes for name in home.bundle}
+    if not known.issuperset(entries or ()):
+        known.update(recorded())
+    if unknown := [name for name in entries or () if name not in known]:
+        raise UsageError(
+            f"The bundle has no entry {unknown[0]!r:.60}; it has {', '.join(sorted(map(str, known))) or 'none'}. "
+            "To add one, declare it in App(bundle=)."
+        )
+
+
+def bundle_of(home: DeclaringApp, run_id: str, stored: bytes) -> Mapping[str, Any]:
+    try:
+        entries: Mapping[str, Any] = home.codec.load(stored)
+    except Undecodable as error:
+        raise UsageError(f"The bundle of run {run_id} cannot be read: {error}.") from None
+    return entries
+
+
 def with_bundle(home: DeclaringApp, recording: Recording, entries: Mapping[str, Any] | None) -> Recording:
     """The fork gets the origin's bundle with these entries, and with any that the app has gained."""
-    try:
-        old = home.codec.load(recording.bundle)
-    except Undecodable as error:
-        raise UsageError(f"The bundle of run {recording.run.id} cannot be read: {error}.") from None
+    old = bundle_of(home, recording.run.id, recording.bundle)
     return recording._replace(bundle=stored_bundle(home, {**old, **(entries or {})}))
 
 
@@ -74,7 +95,11 @@ def _call_named(recording: Recording, given: str | int) -> Call:
     if found := numbered or [call for call in recorded if is_named(call.name, str(given))]:
         return found[-1]
     shown = [call for call in recorded[-200:] if call.kind is not Kind.VALUE or call.name.startswith("node:")]
-    names = ", ".join(dict.fromkeys(call.name for call in shown))
+    if str(given).lstrip("-").isdigit():
+        names = ", ".join(f"{call.number} ({call.name})" for call in shown[-_MOST_LISTED:])
+        names += ", and earlier ones that `waypost explain` lists" * (len(shown) > _MOST_LISTED)
+    else:
+        names = ", ".join(dict.fromkeys(call.name for call in shown))
     raise WrongState(f"Run {recording.run.id} has no call {given!r}; it has {names or 'no calls'}.")
 
 
@@ -124,6 +149,7 @@ def fork(
     deed = Deed("fork", new_id, who := person(by), origin=run_id, before=before, reason=check_reason(reason))
     recording = recording_of(store, run_id)
     workflow = workflow_for(home, recording.run)
+    check_entries([home], bundle, lambda: bundle_of(home, run_id, recording.bundle))
     named = [(_call_named(recording, given), value) for given, value in (replacements or {}).items()]
     changed = {call.number: _replaced(home, call, value) for call, value in named}
     first_live = max(changed) + 1 if before is None else start_of(recording.calls, _call_named(recording, before))

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from waypost._app import forks
 from waypost._errors import RunStopped, UsageError, WrongState
 from waypost._journal import report
-from waypost._journal.records import FENCE, LAST_NUMBER, Run, is_named
-from waypost._journal.states import ENDED, Kind, Reason, Status
+from waypost._journal.records import FENCE, LAST_NUMBER, Call, Run, is_named
+from waypost._journal.states import ENDED, Kind, Reason, State, Status
 from waypost._operations.diffs import Diff, Side, side_of
 from waypost._runtime.declarations.base import DeclaringApp, WorkflowDefinition
 from waypost._runtime.drivers import ASYNC, BLOCKING
@@ -25,6 +28,7 @@ from waypost._store.queries import deletion, reports
 from waypost._store.queries import forks as recordings
 from waypost._store.queries.forks import Recording
 from waypost._store.store import Store
+from waypost._store.tables import runs
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -72,24 +76,37 @@ class _NothingLive(Environment):
     is_dry_run = True
 
 
-def check_live(home: DeclaringApp, live: str | Sequence[str], recorded: Callable[[], set[str]]) -> list[str]:
+def check_live(homes: Sequence[DeclaringApp], live: str | Sequence[str], recorded: Callable[[], set[str]]) -> list[str]:
     """The live steps' names and former names. Each must be declared, or be among those that `recorded` gives."""
     names = [live] if isinstance(live, str) else list(live)
-    declared = {name for kind, name, _ in home.definitions if kind == "step"}
+    declared = {name for home in homes for kind, name, _ in home.definitions if kind == "step"}
     if unknown := [given for given in names if not any(is_named(name, given) for name in declared)]:
         known = declared | recorded()
         for given in unknown:
             if not any(is_named(name, given) for name in known):
-                is_effect = ("effect", given, "") in home.definitions
+                is_effect = any(("effect", given, "") in home.definitions for home in homes)
                 cause = "it is an effect, and a replay sends nothing" if is_effect else "there is no such step"
                 raise UsageError(
                     f"{given} cannot be live: {cause}. The steps are {', '.join(sorted(known)) or 'none'}."
                 )
-    return names + [former for each in forks.steps_of(home) if each.name in names for former in each.former_names]
+    steps = [each for home in homes for each in forks.steps_of(home)]
+    return names + [former for each in steps if each.name in names for former in each.former_names]
 
 
 def steps_in(recording: Recording) -> set[str]:
     return {call.name for call in recording.calls if call.kind is Kind.STEP or call.name.startswith("node:")}
+
+
+def aftermath(side: Side) -> list[Call]:
+    """What a run did because it failed or was cancelled: its last undos, and all after a call whose error failed it."""
+    if side.run.status is Status.COMPLETED:
+        return []
+    shown = side.shown
+    causes = [call for call in shown if call.kind in (Kind.STEP, Kind.EFFECT) and call.state is not State.UNDONE]
+    failed = [call.number for call in causes if call.state is not State.DONE]
+    if side.run.status is Status.FAILED and side.run.detail.get("by_call") and failed:
+        return [call for call in shown if call.number > failed[-1]]
+    return [*itertools.takewhile(lambda call: call.kind is Kind.UNDO, reversed(shown))][::-1]
 
 
 def scratch_engine(home: DeclaringApp, live: Sequence[str]) -> contextlib.closing[Engine]:
@@ -113,6 +130,8 @@ async def replay_one(
     again = {name for name in steps if any(is_named(name, given) for given in live)}
     first = next((call for call in recording.calls if call.name in again and not call.entry), None)
     cut = forks.start_of(recording.calls, first) if first else LAST_NUMBER
+    # Code that no longer fails must not find its saga's undos standing in the journal.
+    cut = min([cut, *(call.number for call in aftermath(Side(origin, recording.calls)) if call.entry)])
     store, result, error = engine.store, None, None
 
     def prepare(tx: Transaction) -> None:
@@ -136,6 +155,8 @@ async def replay_one(
     side, stop = store.write(conclude)
     diff, run = Diff(Side(origin, recording.calls), side), side.run
     verdict, why = _judge(diff, run, stop)
+    if run.reason is Reason.DIVERGED and not diff._added and recordings.lacks_checkpoints(recording):
+        verdict, why = "unverified", "Checkpoints that it made have been deleted or pruned from its graph's thread."
     spent = run.tokens, Decimal(run.cost), origin.tokens, Decimal(origin.cost)
     is_cut_short = run.status not in ENDED  # then it has not shown that it would leave an effect out
     effects = [line for line in diff.effect_lines() if verdict == "different" or not is_cut_short]
@@ -176,9 +197,37 @@ def _chosen(
             return found[:last]
 
 
+class Source(NamedTuple):
+    """An app, and the store that has its runs."""
+
+    store: Store
+    home: DeclaringApp
+
+
+def _newest(
+    sources: Sequence[Source], status: str | None, workflow: str | None, last: int | None
+) -> list[tuple[Source, Run]]:
+    def of(source: Source) -> list[tuple[Source, Run]]:
+        return [(source, run) for run in source.store.read(lambda tx: _chosen(tx, source.home, status, workflow, last))]
+
+    return list(heapq.merge(*map(of, sources), key=lambda found: found[1].created_at, reverse=True))[:last]
+
+
+def _recorded_steps(chosen: Mapping[Source, list[Run]]) -> set[str]:
+    names: set[str] = set()
+    for source, own in chosen.items():
+        names |= source.store.read(functools.partial(recordings.step_names, run_ids=[run.id for run in own]))
+    return names
+
+
+def _recorded_entries(chosen: Sequence[tuple[Source, Run]]) -> Iterator[str]:
+    for (store, home), run in chosen:
+        with contextlib.suppress(UsageError):  # that run's verdict gives the cause
+            yield from forks.bundle_of(home, run.id, store.read(functools.partial(runs.input_of, run_id=run.id))[1])
+
+
 def replay(
-    store: Store,
-    home: DeclaringApp,
+    sources: Sequence[Source],
     *,
     last: int | None,
     status: str | None,
@@ -187,39 +236,44 @@ def replay(
     bundle: Mapping[str, Any] | None,
     progress: Progress | None,
 ) -> list[Replayed]:
-    """Replays the app's finished runs, newest first. It writes nothing to the store."""
+    """Replays the apps' finished runs, newest first. It writes nothing to their stores."""
     if status is not None and status not in ENDED:
         raise UsageError(
             f"A replay takes finished runs, so the status is one of {', '.join(sorted(ENDED))}; got {status!r}."
         )
     if last is not None and (type(last) is not int or last < 1):
         raise UsageError(f"The number of runs to replay is 1 or more, not {last!r}.")
-    if workflow is not None and not any(name == workflow for _, name, _ in home.definitions):
-        raise UsageError(f"The app {home.name} has no workflow named {workflow}.")
+    homes = [source.home for source in sources]
+    if workflow is not None and not any(name == workflow for home in homes for _, name, _ in home.definitions):
+        raise UsageError(f"The app {' or '.join(home.name for home in homes)} has no workflow named {workflow}.")
     forks.check_bundle(bundle)
-    chosen = store.read(lambda tx: _chosen(tx, home, status, workflow, last))
-    names = check_live(home, live, lambda: store.read(lambda tx: recordings.step_names(tx, [run.id for run in chosen])))
-    done: dict[str, Replayed] = {}
-    waiting = iter(chosen)
+    chosen = _newest(sources, status, workflow, last)
+    by_source = {source: [run for owner, run in chosen if owner is source] for source in sources}
+    names = check_live(homes, live, lambda: _recorded_steps(by_source))
+    forks.check_entries(homes, bundle, lambda: _recorded_entries(chosen))
+    done: dict[tuple[Source, str], Replayed] = {}
 
-    async def work(engine: Engine) -> None:
-        for run in waiting:
-            try:
-                found, recording = forks.workflow_for(home, run), forks.recording_of(store, run.id)
-                done[run.id] = await replay_one(engine, found, recording, names, bundle, is_in_store=True)
-            except (UsageError, WrongState) as refusal:
-                spent = {"original_tokens": run.tokens, "original_cost": Decimal(run.cost)}
-                done[run.id] = Replayed(run.id, run.workflow, "unverified", str(refusal), **spent)  # type: ignore[arg-type]
-            if progress:
-                progress(len(done), len(chosen))
+    async def work(source: Source, waiting: Iterator[Run]) -> None:
+        with scratch_engine(source.home, names) as engine:
+            for run in waiting:
+                try:
+                    found, recording = forks.workflow_for(source.home, run), forks.recording_of(source.store, run.id)
+                    replayed = await replay_one(engine, found, recording, names, bundle, is_in_store=True)
+                except (UsageError, WrongState) as refusal:
+                    replayed = Replayed(run.id, run.workflow, "unverified", str(refusal))
+                    replayed = replace(replayed, original_tokens=run.tokens, original_cost=Decimal(run.cost))
+                done[source, run.id] = replayed
+                if progress:
+                    progress(len(done), len(chosen))
 
     async def work_together() -> None:
-        with contextlib.ExitStack() as stack:
-            most = _AT_ONCE if names else 1  # with nothing to wait for, more would only contend
-            await asyncio.gather(*(work(stack.enter_context(scratch_engine(home, names))) for _ in chosen[:most]))
+        most = _AT_ONCE if names else 1  # with nothing to wait for, more would only contend
+        for source, own in by_source.items():
+            waiting = iter(own)
+            await asyncio.gather(*(work(source, waiting) for _ in own[:most]))
 
     in_own_loop(work_together)
-    return [done[run.id] for run in chosen]
+    return [done[source, run.id] for source, run in chosen]
 
 
 def in_own_loop(work: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """The commands that try other code, prompts or results on past runs."""
 
+import contextlib
 import re
 import sys
 from decimal import Decimal
@@ -10,8 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from waypost import _loading
-from waypost._app import forks
-from waypost._app.replays import Replayed
+from waypost._app import forks, replays
 from waypost._cli import runs, terminal
 from waypost._cli.terminal import AsJson, By, File, Reason, RunId, StoreOption, say
 from waypost._client import Client
@@ -84,6 +84,13 @@ def diff(
     terminal.print_json(found.to_json()) if as_json else print(found.to_text(everything=everything))
 
 
+def _progress_bar() -> Progress:
+    """What the user's code prints passes through the bar's console, which must not take it for markup."""
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    columns = "Replaying", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
+
+
 def replay(
     file: File,
     last: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the newest N runs.")] = None,
@@ -106,22 +113,22 @@ def replay(
     entries, stdout = _bundle(bundle), terminal.reserve_stdout()
     apps = _loading.apps(file, store)
     apps = [app for app in apps if any(name == workflow for _, name, _ in app._home.definitions)] or apps
-    found: list[Replayed] = []
-    columns = "Replaying", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with bar, audit_log.only_forks():
+    with contextlib.ExitStack() as stack:
+        sources = [
+            replays.Source(stack.enter_context(Client(_loading.store_of(app)))._store, app._home) for app in apps
+        ]
+        bar = stack.enter_context(_progress_bar())
         task = bar.add_task("", total=None)
-        for app in apps:
-            with Client(_loading.store_of(app)) as client:
-                found += client.replay(
-                    app,
-                    last=last,
-                    status=status,
-                    workflow=workflow,
-                    live=live or (),
-                    bundle=entries,
-                    progress=lambda done, total: bar.update(task, completed=done, total=total),
-                )
+        with audit_log.only_forks():
+            found = replays.replay(
+                sources,
+                last=last,
+                status=status,
+                workflow=workflow,
+                live=live or (),
+                bundle=entries,
+                progress=lambda done, total: bar.update(task, completed=done, total=total),
+            )
     odd = [each for each in found if each.verdict != "same"]
     with stdout:
         if as_json:

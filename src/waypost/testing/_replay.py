@@ -11,8 +11,10 @@ from waypost._app import forks, replays
 from waypost._app.handles import definition_of
 from waypost._app.replays import Replayed
 from waypost._errors import UsageError
-from waypost._journal.states import Reason, Status
+from waypost._journal.records import is_named
+from waypost._journal.states import Kind, Reason, State, Status
 from waypost._operations import audit_log, backups
+from waypost._operations.diffs import Diff
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._store.addresses import Address
 from waypost._store.store import Store, keys_for
@@ -29,7 +31,8 @@ def replay(
     """Replays the run that `waypost export --run` wrote to `file`. It sends nothing, and runs no step unless `live`.
 
     Raises AssertionError if the workflow fails, or if it leaves out an effect that the run made. A run that had
-    completed must also ask for no other effect, and complete with the same result. One that had not may go further.
+    completed must also ask for no other effect, and complete with the same result. One that had not may go further,
+    and need not repeat what it did because it failed, such as a saga's undos.
     """
     definition = definition_of(workflow)
     if not isinstance(definition, WorkflowDefinition):
@@ -43,25 +46,45 @@ def replay(
         recording = forks.recording_of(store, found[0].id)
     if forks.workflow_for(home, recording.run).name != definition.name:
         raise UsageError(f"{file} holds a run of {recording.run.workflow}, not of {definition.name}.")
-    names = replays.check_live(home, live, lambda: replays.steps_in(recording))
+    names = replays.check_live([home], live, lambda: replays.steps_in(recording))
+    forks.check_entries([home], bundle, lambda: forks.bundle_of(home, recording.run.id, recording.bundle))
     with replays.scratch_engine(home, names) as engine, audit_log.only_forks():
         replayed: Replayed = replays.in_own_loop(
             lambda: replays.replay_one(engine, definition, recording, names, bundle, is_in_store=False)
         )
-    if not _passes(replayed, had_completed=recording.run.status is Status.COMPLETED):
-        advice = "\nA step's recorded error is replayed; give its name in live= to run it." * bool(
-            replayed.diff and replayed.diff._second.run.detail.get("by_call")
-        )
-        raise AssertionError(f"The replay of {replayed}\n\n{replayed.diff}{advice}") from replayed.error
+    if fault := _fault(replayed, names):
+        raise AssertionError(f"The replay of {fault}\n\n{replayed.diff}") from replayed.error
     return replayed
 
 
-def _passes(replayed: Replayed, *, had_completed: bool) -> bool:
-    if had_completed or replayed.diff is None:
-        return replayed.verdict == "same"
+def _fault(replayed: Replayed, live: Sequence[str]) -> str:
+    """Why the test fails, or nothing if it passes."""
     diff = replayed.diff
-    run = diff._second.run
+    if diff and diff._second.run.status is Status.FAILED:
+        lines = [f"{replayed.run} ({replayed.workflow}) {diff._second.ending}", *_advice(diff, live)]
+        return "\n".join(lines)
+    if diff is None or diff._first.run.status is Status.COMPLETED:
+        return "" if replayed.verdict == "same" else str(replayed)
+    run, excused = diff._second.run, {call.number for call in replays.aftermath(diff._first)}
     if run.status is Status.WAITING:  # it must have come to the end of the record
-        return not any(call.number in run.detail.get("unclaimed", ()) for call in diff._second.shown)
-    is_stuck = run.status is Status.BLOCKED and run.reason is not Reason.WOULD_SEND
-    return not (run.status is Status.FAILED or is_stuck or diff._removed)
+        unclaimed = set(run.detail.get("unclaimed", ())) - excused
+        fails = any(call.number in unclaimed for call in diff._second.shown)
+    else:
+        is_stuck = run.status is Status.BLOCKED and run.reason is not Reason.WOULD_SEND
+        fails = is_stuck or any(call.number not in excused for call in diff._removed)
+    return str(replayed) if fails else ""
+
+
+def _advice(diff: Diff, live: Sequence[str]) -> list[str]:
+    """Names the step whose recorded error has failed the replay, unless that step ran."""
+    original, replayed = (
+        [(call.name, call.digest) for call in side.calls if call.kind is Kind.STEP and call.state is State.FAILED]
+        for side in (diff._first, diff._second)
+    )
+    if not diff._second.run.detail.get("by_call"):
+        return []
+    return [
+        f'The error of {name} is the recorded one; pass live=["{name}"] to run that step.'
+        for name, digest in replayed[-1:]
+        if (name, digest) in original and not any(is_named(name, given) for given in live)
+    ]

@@ -4,6 +4,7 @@ No guard, lookup, approval or `once_per` key takes part. Should any other path c
 """
 
 import functools
+from typing import Any
 
 from waypost._errors import Unstorable
 from waypost._journal import ledger, report
@@ -75,6 +76,10 @@ async def _fake(driver: Driver, caller: Caller, call: Call, effect: EffectDefini
     with execution.in_flight, context.PlaceSwitch(inside):
         outcome = await drivers.invoke(driver, fake, is_async=effect.fake.is_async, timeout=None)
     if (error := outcome.error) is None:
+        if not _fits(outcome.value, annotation := effect.annotations.get("return", Any)):
+            expected = annotation.__qualname__ if isinstance(annotation, type) else annotation
+            found = type(outcome.value).__qualname__
+            return f"Its fake returned a value of type {found}, which does not fit the effect's annotation, {expected}."
         try:
             return ledger.pretended(call, State.DONE, effect.store_result(outcome.value)[0], "fake")
         except Unstorable as unstorable:
@@ -83,6 +88,17 @@ async def _fake(driver: Driver, caller: Caller, call: Call, effect: EffectDefini
     if isinstance(error, effect.rejections):
         return ledger.pretended(call, State.REJECTED, codec.store_error(error), "fake")
     return f"Its fake raised {codec.describe(error)}"
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    import pydantic
+
+    try:  # pydantic takes no config for a model or a dataclass itself, but does for a list of them
+        adapter = pydantic.TypeAdapter(list[annotation], config=pydantic.ConfigDict(arbitrary_types_allowed=True))
+        adapter.validate_python([value], strict=True)
+    except Exception as error:  # any other error says that the annotation cannot be checked, as for a Protocol
+        return not isinstance(error, pydantic.ValidationError)
+    return True
 
 
 async def undo(driver: Driver, execution: Execution, call: Call) -> Call:

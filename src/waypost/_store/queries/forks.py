@@ -6,6 +6,7 @@ A fork shares no row with its origin but a bundle and large values, which a prun
 import contextlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -26,6 +27,7 @@ OPENS_CONVERSATION = "conversation.open"
 _Row: TypeAlias = dict[str, Any]
 _OF_THREAD = ("waypost_graph_checkpoints", "waypost_graph_writes", "waypost_graph_pieces", "waypost_graph_turns")
 _OF_RUN = ("waypost_premises", "waypost_messages", "waypost_uses")
+_ERASED = "a conversation that it opened has been erased or has expired"
 _UNFINISHED = UNSENT | UNSETTLED | {State.WAITING, State.RETRYING}
 _IN_CHILDREN_AND_LOOPS = re.compile(r"(\d+/(p\d+/)?)*")
 
@@ -103,40 +105,89 @@ def _logs(tx: Transaction, run_id: str, recorded: Sequence[Call]) -> list[Log]:
     """The run's conversations, without what later runs have added."""
     own = [key for (key,) in tx.execute("SELECT id FROM waypost_conversations WHERE run = ?", (run_id,)).fetchall()]
     opened_at: dict[str, int] = {}
+    heads: dict[str, str] = {}
     for call in recorded:
         if call.name == OPENS_CONVERSATION and call.state is State.DONE:
             with contextlib.suppress(LookupError, TypeError):  # a user's own step may have this name
                 cursor = blobs.unpack(call.outcome or b"")
                 opened_at.setdefault(cursor["key"], cursor["length"])
+                heads.setdefault(cursor["key"], cursor["head"])
     logs = []
     for key in [*own, *(key for key in opened_at if not any(each.startswith(key) for each in own))]:
-        if header := conversations.header(tx, key):
-            authors, first = conversations.authors(tx, key), opened_at.get(key, header.opened_at)
-            length = max([first, *(at + 1 for at, (author, _) in enumerate(authors) if author == run_id)])
-            entries = zip(conversations.entries(tx, key, 0, length), authors, strict=False)
-            logs.append(Log(key, Header(header.format, run_id, first), [(entry, *by) for entry, by in entries]))
+        if (header := conversations.header(tx, key)) is None:
+            raise Undecodable(_ERASED)
+        authors, first = conversations.authors(tx, key), opened_at.get(key, header.opened_at)
+        length = max([first, *(at + 1 for at, (author, _) in enumerate(authors) if author == run_id)])
+        entries = conversations.entries(tx, key, 0, length)
+        if first and key in heads and [entry.head for entry in entries[first - 1 : first]] != [heads[key]]:
+            raise Undecodable(_ERASED)  # and a later run has begun it anew
+        authored = [(entry, *by) for entry, by in zip(entries, authors, strict=False)]
+        logs.append(Log(key, Header(header.format, run_id, first), authored))
     return logs
 
 
 def _threads(tx: Transaction, run_id: str, recorded: Sequence[Call]) -> dict[str, list[_Row]]:
     """The run's threads, without what later runs have added. The ids of checkpoints rise with time."""
     newest: dict[str, str] = {}
+    marks: defaultdict[str, list[_Row]] = defaultdict(list)
     for call in recorded:
         if call.kind is Kind.VALUE and call.args:
             details = blobs.unpack(call.args)[1]
+            marks[call.digest].append(details)
             made = details["at"][1] if "at" in details else details.get("head")
             newest[call.digest] = max(newest.get(call.digest, ""), made or "")
     sql = "SELECT thread, max(number) FROM waypost_graph_turns WHERE run = ? GROUP BY thread"
     found: dict[str, list[_Row]] = {table: [] for table in _OF_THREAD}
     for thread, last_turn in tx.execute(sql, (run_id,)).fetchall() if newest else ():
         last = newest.get(subject_of(thread), "")
-        for table in _OF_THREAD:
-            found[table] += [
-                row
-                for row in _rows(tx, table, "thread = ?", thread)
-                if (row.get("id") or row.get("checkpoint") or "") <= last and row.get("number", 0) <= last_turn
-            ]
+        checkpoints, writes, pieces, turns = (_rows(tx, table, "thread = ?", thread) for table in _OF_THREAD)
+        checkpoints = [row for row in checkpoints if row["id"] <= last]
+        writes = [row for row in writes if row["checkpoint"] <= last]
+        if any(row["number"] > last_turn for row in turns):
+            writes = _without_later_answers(writes, checkpoints, marks[subject_of(thread)])
+        turns = [row for row in turns if row["number"] <= last_turn]
+        kept = checkpoints, writes, _pieces_of([*checkpoints, *writes], pieces), turns
+        for table, rows in zip(_OF_THREAD, kept, strict=True):
+            found[table] += rows
     return found
+
+
+def lacks_checkpoints(recording: Recording) -> bool:
+    """Whether a graph's checkpoint that the run made has since been deleted or pruned."""
+    kept = {row["id"] for row in recording.rows["waypost_graph_checkpoints"]}
+    made = (call for call in recording.calls if call.kind is Kind.VALUE and call.name == "graph:checkpoint")
+    return any(blobs.unpack(call.args or b"")[1]["at"][1] not in kept for call in made)
+
+
+def _without_later_answers(writes: list[_Row], checkpoints: list[_Row], marks: list[_Row]) -> list[_Row]:
+    """A later run that resumes a thread adds its answer and its tasks' results to this run's last checkpoint."""
+    made = {tuple(mark["at"]) for mark in marks if "at" in mark and "task" not in mark}
+    heads = made - {(row["namespace"], row["parent"]) for row in checkpoints}
+    finished, answered = (
+        {(*mark["at"], mark["task"]) for mark in marks if "task" in mark and mark.get(flag)}
+        for flag in ("of", "answered")
+    )
+    begun = {(*mark["at"], mark["task"]) for mark in marks if "task" in mark}
+    own = {"__interrupt__": begun, "__error__": begun, "__resume__": answered}
+    return [
+        row
+        for row in writes
+        if (at := (row["namespace"], row["checkpoint"])) not in heads
+        or (*at, row["task"]) in own.get(row["channel"], finished)
+    ]
+
+
+def _pieces_of(rows: list[_Row], pieces: list[_Row]) -> list[_Row]:
+    """The pieces that these rows' recipes name, directly or through other pieces. The rest are other runs' data."""
+    if not pieces:
+        return []
+    import msgspec
+
+    left, found = {row["digest"]: row for row in pieces}, list(rows)
+    for row in found:
+        parts = msgspec.msgpack.decode(row["recipe"]) if row["recipe"] else ()
+        found += [left.pop(part) for part in parts if isinstance(part, str) and part in left]
+    return found[len(rows) :]
 
 
 def write(tx: Transaction, recording: Recording) -> None:

@@ -213,6 +213,9 @@ class WaypostSaver(BaseCheckpointSaver[int]):
         }
         if given.get("thread_id") is not None:
             tests["thread = ?"] = self._thread(given["thread_id"])
+        elif self._fork_id or _access.fork_id(config):  # a fork lists its own copies
+            start = self._thread("", config)
+            tests |= {"thread >= ?": start, "thread < ?": f"{start[:-1]}\v"}
         key, left, more = None, float("inf") if limit is None else limit, True
         while more and left > 0:
             work = functools.partial(_threads.page, app=self._home.name, tests=tests, after=key)

@@ -130,7 +130,7 @@ def page(tx: Transaction, app: str, tests: dict[str, str], after: Key | None) ->
     """Keys and metadata, newest first."""
     sql = "FROM waypost_graph_checkpoints WHERE "
     if "thread = ?" not in tests:
-        tests = tests | dict(zip(("thread >= ?", "thread < ?"), _bounds(app), strict=True))
+        tests = dict(zip(("thread >= ?", "thread < ?"), _bounds(app), strict=True)) | tests
     where, values = list(tests), list(tests.values())
     if after:
         where += ["id <= ?", "(id, thread, namespace) < (?, ?, ?)"]
