@@ -449,6 +449,18 @@ def test_a_group_is_retried_only_if_every_member_would_be(server):
     assert (classify(circular), retry_after_seconds(circular, 0)) == ("permanent", None)
 
 
+def test_an_error_that_several_groups_share_keeps_its_class():
+    shared = TimeoutError()  # as when tasks await one future
+    first, second = ExceptionGroup("", [shared]), ExceptionGroup("", [shared])
+    assert classify(ExceptionGroup("", [first, second, ExceptionGroup("", [first])])) == "transient"
+
+
+def test_a_bug_that_is_raised_from_its_own_group_is_not_retried():
+    bug = KeyError()
+    bug.__cause__ = ExceptionGroup("", [bug, TimeoutError()])
+    assert (classify(bug), classify(ExceptionGroup("", [bug]))) == ("permanent", "permanent")
+
+
 def test_a_step_whose_task_group_lost_a_connection_is_tried_again():
     app, tries = waypost.App("shop", store="memory:"), []
 

@@ -161,18 +161,21 @@ _LONGEST_RETRY_AFTER_SECONDS = 86_400
 
 def classify(error: BaseException) -> ErrorClass:
     """The class of an error. An unknown error is permanent, so that a bug is never silently retried."""
-    found, waiting, seen = set(), [error], {id(error)}
+    found: set[ErrorClass] = set()
+    waiting, opened = [error], set[int]()
     while waiting:
-        for cause in _causes(waiting.pop()):
+        if id(member := waiting.pop()) in opened:
+            continue
+        for cause in _causes(member):
             if error_class := _class_of(cause):
                 found.add(error_class)
                 break
-            if members := _unseen_members(cause, seen):
+            if members := _members_once(cause, opened):
                 waiting += members
                 break
         else:
             return ErrorClass.PERMANENT
-    return min(found, key=_GRAVEST_FIRST.index)
+    return min(found, key=_GRAVEST_FIRST.index, default=ErrorClass.PERMANENT)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -185,12 +188,12 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         error = found
 
 
-def _unseen_members(error: BaseException, seen: set[int]) -> list[BaseException]:
-    """The members of a group that are not in `seen`, which gains them. A member can have its own group as its cause."""
-    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    unseen = {id(member): member for member in members if id(member) not in seen}
-    seen.update(unseen)
-    return list(unseen.values())
+def _members_once(error: BaseException, opened: set[int]) -> list[BaseException]:
+    """The members of a group that is not in `opened`, which gains it. A member can have its own group as its cause."""
+    if not isinstance(error, BaseExceptionGroup) or id(error) in opened:
+        return []
+    opened.add(id(error))
+    return list({id(member): member for member in error.exceptions}.values())
 
 
 def _class_of(error: BaseException) -> ErrorClass | None:
@@ -307,13 +310,13 @@ def _attribute(value: Any, path: str) -> Any:
 
 def retry_after_seconds(error: BaseException, now: float) -> float | None:
     """How long the server asked us to wait. For a group, it is the longest wait that any member asks for."""
-    waits, waiting, seen = [], [error], {id(error)}
+    waits, waiting, opened = [], [error], set[int]()
     while waiting:
         for cause in _causes(waiting.pop()):
             if (seconds := _asked_seconds(cause, now)) is not None:
                 waits.append(min(max(seconds, 0), _LONGEST_RETRY_AFTER_SECONDS))
                 break
-            waiting += _unseen_members(cause, seen)
+            waiting += _members_once(cause, opened)
     return max(waits, default=None)
 
 
