@@ -113,6 +113,9 @@ def test_an_attribute_that_was_dropped_says_so_and_the_error_keeps_its_text():
         ValueError("https://hunter2222:@bank.test and https://hunter2222@bank.test"),
         ValueError("Illegal header value b'hunter2222\\n'"),
         ValueError(b"client_secret=hunter2222"),
+        ValueError('{"error": ["cannot connect with password=hunter2222"]}'),
+        ValueError(b'{"password": "hunter2222", "cut": "\\ud83d"}'),
+        OSError("failed to resolve host 'hunter2222@db.test': Name or service not known"),
         Declined(code=1, client={"headers": {"Set-Cookie": "id=hunter2222"}}),
         ExceptionGroup("all", [OSError("sent {'Authorization': 'Bearer hunter2222'}")]),
     ],
@@ -121,6 +124,43 @@ def test_an_undeclared_credential_in_an_error_is_not_stored(error):
     back = again(error)
     assert "hunter2222" not in f"{back!r} {vars(back)} {Codec().describe(error)}"
     assert "***" in f"{back!r} {vars(back)}"
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["postgresql://u:hunter%zz@127.0.0.1/d", "postgresql://u:hunter%00@127.0.0.1/d", "password=my hunter"],
+)
+def test_a_password_that_libpq_cannot_parse_is_not_stored(address):
+    psycopg = pytest.importorskip("psycopg")
+    error = raised(lambda: psycopg.conninfo.conninfo_to_dict(address))
+    back = again(error)
+    assert "hunter" in str(error) and "hunter" not in f"{back!r} {Codec().describe(error)}"
+    assert type(back) is psycopg.ProgrammingError
+
+
+class Login(pydantic.BaseModel):
+    username: str = pydantic.Field(min_length=2)
+    password: str = pydantic.Field(pattern="!")
+
+
+class Credentials(pydantic.BaseModel):
+    auth: Login
+
+
+@pytest.mark.parametrize(
+    ("login", "kind", "field"),
+    [
+        ({"username": "ann", "password": "hunter2222"}, "string_pattern_mismatch", "password"),
+        ({"username": "ann", "password": "hunter2222" * 9}, "string_pattern_mismatch", "password"),
+        ({"note": "x" * 60, "password": "hunter2222" * 9 + "!"}, "missing", "username"),
+        ({"username": "a", "password": "hunter2222!"}, "string_too_short", "username"),
+    ],
+)
+def test_a_validation_error_loses_its_credentials_and_keeps_its_problems(login, kind, field):
+    error = raised(lambda: Credentials(auth=login))
+    back = again(error)
+    assert "hunter" not in f"{back} {back.errors()} {Codec().describe(error)}"
+    assert [(problem["type"], problem["loc"]) for problem in back.errors()] == [(kind, ("auth", field))]
 
 
 def test_a_body_in_an_error_remains_json_when_it_is_masked():

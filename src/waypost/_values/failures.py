@@ -25,7 +25,11 @@ _UNNAMED_CREDENTIAL = (
     r"""(?i)([?&](?:key|sig|(?:x-amz-|x-goog-)?signature)=)[^\s&#"'\\)]+"""  # a Google key, or a signed URL
     r"""|(https?://)[^\s/:@"']{1,1024}(?=:?@)"""  # a key in the place of a user's name
     r"""|(header value:? b?')[^']+"""  # a client quotes a header that it refuses, such as a key with a line break
+    # libpq quotes the piece of a connection string that it cannot parse, which is most often the password.
+    r"""|((?:percent-encoded (?:token|value):|unexpected spaces found in|missing "=" after) ").*(?=")"""
+    r"""|(failed to resolve host ')[^']{1,1024}(?=@)"""  # the rest of a password that has an @
 )
+_QUOTED_INPUT = r"(?<=, input_value=)(?:.*(?=, input_type=)|.*)"  # the message may be cut off within it
 
 
 class Dropped:
@@ -64,14 +68,41 @@ class _ErrorScrubber(Scrubber):
                 held = getattr(error, holder)
                 headers = getattr(held, "request", held).headers
                 self.remember_texts(credentials.in_arguments(dict(headers)))
+        self._hides_inputs = False
+        if models.is_validation_error(type(error)):
+            refused = list(_refused_credentials(error))
+            self.remember_texts(refused)
+            self._hides_inputs = bool(refused)
+
+    def message(self, error: BaseException) -> str:
+        text = _text_of(error)
+        # Pydantic cuts the middle out of a long input, so what is left of a credential would not be recognised.
+        return self.text(re.sub(_QUOTED_INPUT, MASK, text) if self._hides_inputs else text)
 
     def text(self, text: str) -> str:
-        text = re.sub(_UNNAMED_CREDENTIAL, rf"\1\2\3{MASK}", super().text(text))
+        text = re.sub(_UNNAMED_CREDENTIAL, rf"\1\2\3\4\5{MASK}", super().text(text))
         if text.startswith(("{", "[")):
             with contextlib.suppress(ValueError, RecursionError):  # a response's body has to remain JSON
-                hidden = credentials.masked_json(given := json.loads(text))
-                return text if hidden == given else json.dumps(hidden, ensure_ascii=False)
+                hidden = _masked_strings(credentials.masked_json(given := json.loads(text)))
+                return text if hidden == given else json.dumps(hidden)
         return credentials.masked_text(text)
+
+
+def _masked_strings(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked_strings(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_masked_strings, value))
+    return credentials.masked_text(value) if isinstance(value, str) else value
+
+
+def _refused_credentials(invalid: Any) -> Iterator[str]:
+    """The credentials in the inputs of a ValidationError. The input of a missing field is the object that lacks it."""
+    for problem in invalid.errors():
+        name = str(problem["loc"][-1]) if problem["loc"] and problem["type"] != "missing" else ""
+        with contextlib.suppress(Exception):  # an input can be anything
+            if not is_too_large([problem["input"]], _NO_CLASSES):
+                yield from credentials.in_arguments({name: problem["input"]})
 
 
 def _text_of(value: Any) -> str:
@@ -86,7 +117,7 @@ def _text_of(value: Any) -> str:
 
 def message_of(error: BaseException) -> str:
     try:
-        return _ErrorScrubber(error).text(_text_of(error))
+        return _ErrorScrubber(error).message(error)
     except Exception:
         return ""
 
@@ -142,7 +173,10 @@ def _record(error: BaseException, encoder: Encoder, scrubber: Scrubber, counter:
         except Unstorable:
             record["dropped"][name] = type(value).__qualname__
     own = _ErrorScrubber(error)
-    own.remember_texts(credentials.in_arguments({"args": record["args"], **record["attributes"]}))
+    given = {"args": record["args"]}
+    if models.is_validation_error(cls):  # its title and the paths of its fields are names, and not credentials
+        given = {str(index): problem["input"] for index, problem in enumerate(record["args"][1])}
+    own.remember_texts(credentials.in_arguments(given | record["attributes"]))
     return record | {part: own.tree(scrubber.tree(record[part])) for part in ("message", "args", "attributes")}
 
 
