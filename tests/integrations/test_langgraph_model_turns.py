@@ -1,5 +1,7 @@
 """What LangChain's agent and a ToolNode do with a turn that did not finish."""
 
+import asyncio
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
@@ -11,7 +13,7 @@ from langgraph.types import Command
 import waypost
 from waypost.integrations.langgraph import WaypostGraph, WaypostMiddleware, WaypostSaver, awrap_tool_call, check_turn
 
-from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn
+from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn, split_turn
 
 ASKED, THREAD = {"messages": [("user", "Go.")]}, {"configurable": {"thread_id": "t"}}
 PAY = [{"name": "pay", "args": {}, "id": "c1"}]
@@ -208,6 +210,8 @@ def test_a_real_models_unfinished_turn_pays_nothing(format, reason, outcome, str
         ("responses", True, Turn(reason="rate_limit_exceeded")),
         ("chat", False, {"error": {"code": 502, "message": "The upstream went away"}}),
         ("anthropic", True, [{"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}]),
+        *(("chat", False, split_turn(reason, False)) for reason in ("stop", "tool_calls")),
+        ("chat", False, Turn("I will", reason="tool_calls")),
         ("anthropic", False, Turn("Looking.", reason="pause_turn")),
     ],
 )
@@ -234,3 +238,43 @@ def test_a_tools_image_stays_a_content_block_after_a_resume():
     turns += [AIMessage("Half an", response_metadata={"finish_reason": "length"}), "Done."]
     with_agent(stage, Seeing(messages=iter(turns)), [look]).failure()
     assert (stage.run(), seen[1:]) == ("Done.", [[image], [image]])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_error_handler_does_not_let_half_an_answer_into_the_state(is_async):
+    app = waypost.App("handled", store="memory:")
+    half = {"messages": [AIMessage("Half an", response_metadata={"finish_reason": "length"})]}
+    builder = StateGraph(MessagesState).add_edge(START, "model")
+    builder.add_node("model", lambda state: half, error_handler=lambda state: {"messages": [("ai", "Sorry.")]})
+    graph = WaypostGraph(builder.compile(checkpointer=WaypostSaver(app)))
+
+    @app.workflow
+    def blocking():
+        return [message.content for message in graph.invoke(ASKED, THREAD)["messages"]]
+
+    @app.workflow
+    async def awaiting():
+        return [message.content for message in (await graph.ainvoke(ASKED, THREAD))["messages"]]
+
+    assert (asyncio.run(awaiting.run("r")) if is_async else blocking.run("r")) == ["Go.", "Sorry."]
+
+
+@pytest.mark.parametrize("by_release", [False, True])
+def test_only_a_run_of_the_release_goes_on_with_a_turn_that_its_step_recorded(monkeypatch, by_release):
+    stage, crashes = Stage("chat"), [OSError("The disk is gone")]
+    monkeypatch.setattr("waypost.integrations.langgraph._tasks.began_in_format_1", lambda execution: by_release)
+
+    @stage.app.step
+    async def ask() -> AIMessage:
+        return AIMessage("Half an", response_metadata={"finish_reason": "length"})
+
+    async def node(state):
+        message = await ask()
+        await stage.pay()
+        if crashes:
+            raise crashes.pop()
+        return {"messages": [message]}
+
+    with_node(stage, node).failure()
+    assert (stage.run() == "Half an") if by_release else (stage.failure().outcome == "cut_off")
+    assert stage.paid == [1]

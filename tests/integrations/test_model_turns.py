@@ -16,11 +16,11 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from waypost._app import telemetry
 from waypost.integrations import _stop_reasons
-from waypost.integrations.openai_agents import enable
+from waypost.integrations.openai_agents import enable, replayable
 from waypost.integrations.otel import instrument
 from waypost.integrations.pydantic_ai import WaypostDurability
 
-from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn, _chat
+from support.staged_turns import AT_ONCE, CLOSED, PIXEL, UNFINISHED, Stage, Turn, _chat, split_turn
 
 DONE = Turn("Done.")
 both_ways = pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
@@ -354,3 +354,53 @@ def test_a_gateways_native_reason_is_heeded():
     stage = with_agents_sdk(Stage("chat", reply))
     assert (stage.failure().outcome, stage.paid) == ("cut_off", [])
     assert _stop_reasons.outcome("SAFETY", "stop") == "refused"  # as Pydantic AI's OpenRouterModel reports it
+
+
+@pytest.mark.parametrize(
+    ("framework", "reason", "streams"),
+    [
+        (with_pydantic_ai, "tool_calls", False),
+        *((with_agents_sdk, reason, streams) for reason in ("tool_calls", "stop") for streams in (False, True)),
+    ],
+)
+def test_the_first_half_of_a_split_turn_is_no_answer(framework, reason, streams):
+    stage = framework(Stage("chat", split_turn(reason, streams), DONE), streams)
+    if streams:  # its reader has had the text, so the step is not retried
+        assert stage.failure().outcome == "invalid"
+    assert (stage.run(), stage.paid) == ("Done.", [])
+
+
+def test_the_agents_sdk_takes_the_first_of_several_alternatives():
+    config = {"model_settings": agents.ModelSettings(extra_args={"n": 2})}
+    assert with_agents_sdk(Stage("chat", split_turn("stop", False)), run_config=config).run() == "I will"
+
+
+@each_framework
+def test_a_reply_whose_tool_started_a_run_is_not_asked_for_again(framework):
+    stage, started = Stage("chat", *(Turn(tool="order", arguments={"name": name}) for name in "ab")), set()
+
+    @stage.app.workflow
+    async def ship() -> None:
+        await stage.pay()
+
+    async def order(name: str) -> str:
+        started.add(await ship.start(name))
+        raise (agents.ModelBehaviorError if framework is with_agents_sdk else pydantic_ai.ModelRetry)("Try again")
+
+    if framework is with_agents_sdk:
+        framework(stage, tools=[replayable(order)])
+    else:
+        framework(stage, tools=[pydantic_ai.Tool(stage.app.workflow(order), max_retries=0)])
+    for _ in range(2):
+        stage.failure()
+    assert (len(stage.requests), started) == (1, {"a"})
+
+
+def test_a_reply_whose_arguments_the_agents_sdk_refused_is_asked_for_again():
+    async def order(name: str) -> str:
+        return name
+
+    tool = replayable(agents.function_tool(order, failure_error_function=None))
+    stage = with_agents_sdk(Stage("chat", Turn(tool="order"), DONE), tools=[tool])
+    assert "Invalid JSON input" in str(stage.failure())
+    assert stage.run() == "Done."

@@ -46,6 +46,14 @@ def _chat(turn, reason, streams):
     return [head | {"choices": [{"index": 0, "delta": message, "finish_reason": None}]}, last]
 
 
+def split_turn(reason, streams):
+    """A chat completion with its text in one choice, and its call of `pay` in the next."""
+    text, call = _chat(Turn("I will"), reason, streams), _chat(Turn(tool="pay"), "tool_calls", streams)
+    if streams:
+        return [text[0], call[0] | {"choices": [call[0]["choices"][0] | {"index": 1}]}, text[1]]
+    return text | {"choices": [*text["choices"], call["choices"][0] | {"index": 1}]}
+
+
 def _responses(turn, reason, streams):
     part = {"type": "output_text", "text": turn.text, "annotations": []}
     said = {"type": "message", "id": "m1", "role": "assistant", "status": "completed", "content": [part]}

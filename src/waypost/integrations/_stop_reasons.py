@@ -3,6 +3,7 @@
 from waypost._policy.stop_reasons import TABLE, Stop, chat_reason
 
 GOES_ON = (Stop.FINISHED, Stop.PAUSED)
+LACKS_CALLS = "It asks for tools, but its first choice has no tool call"
 
 _BY_PROVIDER = {reason: stop for reasons in TABLE.values() for reason, stop in reasons.items()}
 _BY_FRAMEWORK = {
@@ -26,3 +27,11 @@ def outcome(reason: str | None, translated: str | None) -> Stop:
     if not known:
         return Stop.UNKNOWN if reason or translated else Stop.FINISHED
     return next((stop for stop in known if stop not in GOES_ON), known[0])
+
+
+def lacks_calls(reason: str | None, *, has_calls: bool, others_have_calls: bool = False) -> bool:
+    """Whether a chat completion's first choice is half a turn. The frameworks read no other choice.
+
+    Some gateways give the text in one choice, and the tool calls in others.
+    """
+    return not has_calls and (others_have_calls or reason == "tool_calls")

@@ -10,12 +10,17 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.checkpoint.serde.types import ERROR, RESUME
+from langgraph.types import PregelExecutableTask
 
 EXECUTION_KEY = "__pregel_waypost"
 """Our entry in a config. LangGraph leaves only keys with this prefix out of everything that it stores and streams."""
 
 ERROR_SOURCE_NODE = "__error_source_node__"
 """A task that writes to this channel has had its error handled. A saver is told that in no other way."""
+
+FAILURE_CHANNELS = (ERROR, ERROR_SOURCE_NODE, RESUME)
+"""All that a task writes to if its node raises."""
 
 NULL_TASK_ID = "00000000-0000-0000-0000-000000000000"
 """The task under which a saver gets the writes of a `Command`, which belong to no node."""
@@ -57,6 +62,21 @@ def is_missing_checkpoint_future(error: BaseException | None) -> bool:
     A node can call any subgraph, so the combination cannot be refused in advance.
     """
     return isinstance(error, AttributeError) and error.name == "_put_checkpoint_fut"
+
+
+def drop_update(error: BaseException) -> None:
+    """Takes back the update of the task that `error` ended after its node had returned.
+
+    If the node has an error handler, LangGraph would apply that update too. No callback is given the task, so this
+    takes it from the local variables of LangGraph's frames.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        task = frame.f_locals.get("task")
+        if isinstance(task, PregelExecutableTask) and any(value is error for _, value in task.writes):
+            for _ in range(len(task.writes)):
+                if (write := task.writes.popleft())[0] in FAILURE_CHANNELS:
+                    task.writes.append(write)
+            return
 
 
 class ChildCounters:

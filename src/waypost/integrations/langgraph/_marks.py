@@ -13,7 +13,7 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 
 from waypost._runtime.extension import TICK_SECONDS, Caller, Driver, Mark, PlaceSwitch, framework_scopes
 from waypost._store.interface import Columns, Transaction, escape
-from waypost.integrations.langgraph._internals import ERROR_SOURCE_NODE, NULL_TASK_ID
+from waypost.integrations.langgraph._internals import ERROR_SOURCE_NODE, FAILURE_CHANNELS, NULL_TASK_ID
 from waypost.integrations.langgraph._saver import WaypostSaver
 from waypost.integrations.langgraph._storage import _pieces
 from waypost.integrations.langgraph._storage._pieces import recipe_of
@@ -62,7 +62,7 @@ class MarkingSaver(WaypostSaver):
         for node in self._tasks.with_id(task) if ERROR in channels else ():
             node.give_up()
             if node.has_bad_turn:  # it failed only after it had made its writes
-                writes = [write for write in writes if write[0] in (ERROR, ERROR_SOURCE_NODE, RESUME)]
+                writes = [write for write in writes if write[0] in FAILURE_CHANNELS]
         done = ERROR_SOURCE_NODE in channels or (ERROR not in channels and bool(channels - {RESUME, INTERRUPT}))
         nodes = self._tasks.with_id(task) if done else []
 

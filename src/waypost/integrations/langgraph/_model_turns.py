@@ -1,7 +1,7 @@
 """Checks a chat model's turn. LangChain would run the tools of any turn, and end an agent on any text or none."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 from uuid import UUID
@@ -11,10 +11,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import LLMResult
 from pydantic import BaseModel
 
+from waypost._context.providers import has_alternatives
 from waypost._errors import TurnFailed, UsageError
 from waypost._policy import stop_reasons
 from waypost._policy.stop_reasons import Stop
-from waypost.integrations._stop_reasons import GOES_ON, outcome
+from waypost.integrations._stop_reasons import GOES_ON, LACKS_CALLS, lacks_calls, outcome
 
 Message = TypeVar("Message")
 
@@ -33,24 +34,34 @@ class TurnCheck(BaseCallbackHandler):
     run_inline = raise_error = True
 
     def __init__(self) -> None:
-        self._limits: dict[UUID, int | None] = {}
+        self._asked: dict[UUID, tuple[int | None, bool]] = {}
+        """For each call under way: its limit of tokens, and whether it asks for alternatives."""
 
-    def on_chat_model_start(self, *_: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **__: Any) -> None:
-        self._limits[run_id] = (metadata or {}).get("ls_max_tokens")
+    def on_chat_model_start(self, *_: Any, run_id: UUID, **given: Any) -> None:
+        limit = (given.get("metadata") or {}).get("ls_max_tokens")
+        self._asked[run_id] = limit, has_alternatives(given.get("invocation_params") or {})
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._limits.pop(run_id, None)
+        self._asked.pop(run_id, None)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        limit = self._limits.pop(run_id, None)
+        limit, wants_alternatives = self._asked.pop(run_id, (None, False))
         for choices in response.generations:
             if choices and isinstance(message := getattr(choices[0], "message", None), AIMessage):
                 _drop_duplicate_calls(message)
                 written = message.usage_metadata["output_tokens"] if message.usage_metadata else None
                 if stop_reasons.at_limit(has_calls=bool(message.tool_calls), written=written, limit=limit):
                     raise stop_reasons.failure(Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
+                if not wants_alternatives and _is_split(message, choices[1:]):
+                    raise stop_reasons.failure(Stop.INVALID, _ending(message)[1], LACKS_CALLS)
                 if not is_checked_by_caller.get():
                     check_turn(message)
+
+
+def _is_split(first: AIMessage, others: Sequence[Any]) -> bool:
+    """It goes by the word of OpenAI's chat format, since Gemini's candidates, for one, are always alternatives."""
+    calling = any((other.generation_info or {}).get("finish_reason") == "tool_calls" for other in others)
+    return lacks_calls(None, has_calls=bool(first.tool_calls), others_have_calls=calling)
 
 
 def _drop_duplicate_calls(message: AIMessage) -> None:
@@ -104,6 +115,8 @@ def failure_of(message: AIMessage) -> TurnFailed | None:
         return None
     if message.invalid_tool_calls:
         return stop_reasons.failure(Stop.INVALID, reason, "The arguments of its tool calls are not JSON")
+    if lacks_calls(reason, has_calls=False):
+        return stop_reasons.failure(Stop.INVALID, reason, LACKS_CALLS)
     has_media = any(block["type"] not in ("text", *_ASIDES) for block in message.content_blocks)
     if not (message.text.strip() or has_media or message.additional_kwargs.keys() & {"audio", "function_call"}):
         return stop_reasons.failure(Stop.INVALID, reason, "It has no text and no tool call")

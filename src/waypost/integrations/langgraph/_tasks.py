@@ -21,11 +21,13 @@ from waypost._runtime.extension import (
     Region,
     Signal,
     Watch,
+    began_in_format_1,
     current_place,
     current_task,
     framework_scopes,
     lost_results,
     move_to,
+    recorded_points,
 )
 from waypost.integrations.langgraph import _internals, _losses, _model_turns
 
@@ -87,6 +89,8 @@ class Node(framework_scopes.Task):
     watch: Watch
     state: Any = None
     """What it was given, until it ends."""
+    is_checked = True
+    """False if it replays calls in a run of release 0.1.0, whose steps recorded a turn however it ended."""
 
     def __init__(self, scope: str, metadata: dict[str, Any]) -> None:
         super().__init__(f"the node {metadata['langgraph_node']}", scope)
@@ -237,6 +241,8 @@ class Tasks(BaseCallbackHandler):
         self._has_calls = False
         self._ended_late: list[Node] = []
         """Nodes that were cancelled but still returned, because an effect delayed the cancellation."""
+        self._bad_turns: dict[str, BaseException] = {}
+        """The errors of the nodes that returned an unfinished turn, by their namespaces."""
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **given: Any) -> None:
         here, metadata = current_place(), given.get("metadata") or {}
@@ -263,6 +269,8 @@ class Tasks(BaseCallbackHandler):
             self.give_up_on_cancelled()
         if earlier:
             earlier.supersede()
+        if node.is_handler and (failure := self._bad_turns.pop(namespace.rpartition("|")[0], None)):
+            _internals.drop_update(failure)
         node.watch.reported()
         if node.scope in self._tried or node.scope in self.finished or not node.scope.startswith(self._scope):
             returned = {each.scope for each in self._unfinished.copy().values() if each.shut and not each.failed}
@@ -271,14 +279,15 @@ class Tasks(BaseCallbackHandler):
         self._tried.add(node.scope)
         self._running[run_id] = self._unfinished[namespace] = node
         own = node.watch.around(node.inside(caller))
+        node.is_checked = not (began_in_format_1(caller.execution) and recorded_points(own))
         node_caller = _NodeCaller(*own)
         node_caller.node, node_caller.caller, node_caller.own = node, caller, own
         move_to(node_caller)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         node = self._running.get(run_id)
-        if node and (failure := _model_turns.failure_in_update(outputs, node.state)):
-            node.has_bad_turn = True
+        if node and node.is_checked and (failure := _model_turns.failure_in_update(outputs, node.state)):
+            node.has_bad_turn, self._bad_turns[node.namespace] = True, failure
             self.on_chain_error(failure, run_id=run_id)
             raise failure
         if node := self._running.pop(run_id, None):

@@ -17,6 +17,8 @@ class AgentRun:
         """What `reached` was at the model's latest answer."""
         self.last_reply = 0
         """The number of the call that recorded that answer."""
+        self.ran: set[str] = set()
+        """The ids of the tool calls that have run since then."""
         self.conversations: dict[str, Conversation] = {}
         self.start_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """One lock per sync tool, held from when a call is sent to its thread until the call has been counted."""
@@ -40,6 +42,7 @@ class AgentRun:
     def note_answer(self) -> None:
         self.note()
         self.answered_at, self.last_reply = self.reached, in_workflow("An agent").after
+        self.ran.clear()
 
     def join(self) -> None:
         """Orders the current task's next call after every call of the agent run."""

@@ -50,7 +50,7 @@ class _Request:
         _checks.check_request(agent_name.get(), fields["model_settings"], fields["tools"])
         self.input = to_jsonable_python(fields["input"])
         self.expected = _expected(fields["tools"], fields["handoffs"], fields["output_schema"])
-        self._limit = fields["model_settings"].max_tokens
+        self._settings = fields["model_settings"]
         self._model, self._given, self._named = model, list(given), dict(named)
         offered = [tool for tool in fields["tools"] if not hasattr(tool, _tools.ALIAS)]
         if "tools" in named:
@@ -64,7 +64,7 @@ class _Request:
 
     def send(self, method: str) -> Any:
         _turns.report_request(self._model)
-        return getattr(_turns.checking(self._model, self._limit), method)(*self._given, **self._named)
+        return getattr(_turns.checking(self._model, self._settings), method)(*self._given, **self._named)
 
 
 def _expected(tools: list[Any], handoffs: list[Any], schema: Any) -> _turns.Expected:

@@ -79,14 +79,17 @@ def _note_handlers(agent_run: _agent_runs.AgentRun, prepared: dict[str, Any]) ->
 
 @contextlib.contextmanager
 def _tracing_bad_reply(agent_run: _agent_runs.AgentRun) -> Iterator[None]:
-    """Ties a refusal or an unusable reply to its step, so that running the workflow again asks the model again."""
+    """Ties a refusal or an unusable reply to its step, so that running the workflow again asks the model again.
+
+    A reply stays once a tool has run from it. The tool may have acted without a record, as `workflow.start` does.
+    """
     try:
         yield
     except ModelRefusalError as error:
         error.__cause__ = error.__cause__ or agent_run.refusal
         raise
     except ModelBehaviorError as error:
-        if agent_run.last_reply and agent_run.watch:
+        if agent_run.last_reply and agent_run.watch and not agent_run.ran:
             blame_result(agent_run.watch.execution, agent_run.last_reply, error)
         raise
 

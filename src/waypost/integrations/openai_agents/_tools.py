@@ -149,6 +149,12 @@ def _tool_of(callee: Callee, definition: Definition) -> FunctionTool:
     return tool
 
 
+def _is_misfit(tool: FunctionTool, error: Exception) -> bool:
+    """Whether the SDK refused this tool's arguments, so that the tool has not run."""
+    is_own = isinstance(error, ModelBehaviorError) and not hasattr(error, _ESCAPED)
+    return is_own and str(error).startswith(f"Invalid JSON input for tool {tool.name}")
+
+
 async def _text_for(
     tool: FunctionTool, definition: Definition | None, ctx: RunContextWrapper[Any], error: Exception
 ) -> str | None:
@@ -156,8 +162,7 @@ async def _text_for(
     in_workflow(tool.name).execution.check()
     if isinstance(error, (*_refusals(definition), UsageError, Unstorable)):
         return None
-    misfit = isinstance(error, ModelBehaviorError) and str(error).startswith(f"Invalid JSON input for tool {tool.name}")
-    changed_nothing = (misfit and not hasattr(error, _ESCAPED)) or (definition and definition.kind == "step")
+    changed_nothing = _is_misfit(tool, error) or (definition and definition.kind == "step")
     if not changed_nothing and resolve_function_tool_failure_error_function(tool) is default_tool_error_function:
         return None  # the tool may have paid before it failed, and a model that hears "an error occurred" tries again
     if watch := _agent_runs.current().tools.get(getattr(ctx, "tool_call_id", "")):
@@ -188,11 +193,14 @@ class _Invoker:
 
     async def __call__(self, ctx: ToolContext[Any], arguments: str) -> Any:
         agent_run = _agent_runs.current()
+        agent_run.ran.add(ctx.tool_call_id)
         try:
             return await self._watched(agent_run, ctx, arguments)
         except self._refusals as refusal:
             return refusal_text(refusal, whole=is_one_call(self._definition))
         except ModelBehaviorError as error:
+            if _is_misfit(self._tool, error):
+                agent_run.ran.discard(ctx.tool_call_id)
             setattr(error, _ESCAPED, True)
             raise
         finally:

@@ -11,15 +11,17 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agents import AgentOutputSchemaBase, ItemHelpers, Model, ModelBehaviorError, OpenAIResponsesWSModel
+from agents import AgentOutputSchemaBase, ItemHelpers, Model, ModelBehaviorError, ModelSettings, OpenAIResponsesWSModel
 from agents import OpenAIChatCompletionsModel as ChatModel
 from agents import OpenAIResponsesModel as ResponsesModel
 from pydantic import BaseModel
 
 from waypost import _errors
+from waypost._context.providers import has_alternatives
 from waypost._policy import stop_reasons
 from waypost._policy.stop_reasons import Stop
 from waypost._runtime.extension import report_model, spend
+from waypost.integrations._stop_reasons import LACKS_CALLS, lacks_calls
 from waypost.integrations.openai_agents import _internals
 
 
@@ -138,13 +140,17 @@ def _chat_reason(choice: Any) -> str | None:
     return stop_reasons.chat_reason(getattr(choice, "finish_reason", None), native)
 
 
-def _check_limit(usage: Any, limit: int | None, *, has_calls: bool) -> None:
+def _check_calls(reason: str | None, usage: Any, settings: ModelSettings, calling: set[int]) -> None:
+    """Raises if the turn may lack some of its tool calls. `calling` are the numbers of the choices that have any."""
     written = getattr(usage, "completion_tokens", None)
-    if stop_reasons.at_limit(has_calls=has_calls, written=written, limit=limit):
+    if stop_reasons.at_limit(has_calls=0 in calling, written=written, limit=settings.max_tokens):
         raise stop_reasons.failure(Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
+    is_one_turn = not has_alternatives({"extra_body": settings.extra_body, **(settings.extra_args or {})})
+    if lacks_calls(reason, has_calls=0 in calling, others_have_calls=is_one_turn and any(calling)):
+        raise _invalid(reason or "stop", LACKS_CALLS)
 
 
-def _checked_completion(completion: Any, limit: int | None) -> Any:
+def _checked_completion(completion: Any, settings: ModelSettings) -> Any:
     choice = next(iter(getattr(completion, "choices", None) or ()), None)
     message = getattr(choice, "message", None)
     report_model(response_model=getattr(completion, "model", None), response_id=getattr(completion, "id", None))
@@ -153,7 +159,8 @@ def _checked_completion(completion: Any, limit: int | None) -> Any:
         _check_chat(_chat_reason(choice), getattr(message, "refusal", None) or "", error)
         if message is None:
             raise _invalid("empty", "It has no message")
-        _check_limit(getattr(completion, "usage", None), limit, has_calls=bool(message.tool_calls))
+        calling = {at for at, each in enumerate(completion.choices) if getattr(each.message, "tool_calls", None)}
+        _check_calls(_chat_reason(choice), getattr(completion, "usage", None), settings, calling)
     except _errors.TurnFailed:
         report_usage(getattr(completion, "usage", None))
         raise
@@ -166,8 +173,8 @@ def _checked_completion(completion: Any, limit: int | None) -> Any:
 class _Chunks:
     """A stream of chat completions that raises at its end, unless the turn has finished."""
 
-    def __init__(self, stream: Any, limit: int | None) -> None:
-        self._stream, self._limit = stream, limit
+    def __init__(self, stream: Any, settings: ModelSettings) -> None:
+        self._stream, self._settings = stream, settings
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -175,21 +182,21 @@ class _Chunks:
     async def __aiter__(self) -> AsyncIterator[Any]:
         reason = usage = error = None
         refusal: list[str] = []
-        has_calls = False
+        calling: set[int] = set()
         async for chunk in self._stream:
             report_model(response_model=chunk.model, response_id=chunk.id)
             usage = getattr(chunk, "usage", None) or usage
+            calling |= {each.index or 0 for each in chunk.choices or () if getattr(each.delta, "tool_calls", None)}
             for choice in (chunk.choices or ())[:1]:
                 if stop_reasons.outcome("openai-chat", reason) is Stop.FINISHED:  # a later "stop" undoes no failure
                     reason = _chat_reason(choice) or reason
-                has_calls = has_calls or bool(getattr(choice.delta, "tool_calls", None))
                 error = getattr(choice, "error", None) or error
                 if words := getattr(choice.delta, "refusal", None):
                     refusal.append(words)
             yield chunk
         try:
             _check_chat(reason, "".join(refusal), error)
-            _check_limit(usage, self._limit, has_calls=has_calls)
+            _check_calls(reason, usage, self._settings, calling)
             if not reason:
                 raise _errors.Interrupted("The model's stream closed before it gave a finish_reason.")
         except _errors.WaypostError:
@@ -197,10 +204,10 @@ class _Chunks:
             raise
 
 
-def _checked_chat(limit: int | None, fetched: Any) -> Any:
+def _checked_chat(settings: ModelSettings, fetched: Any) -> Any:
     if isinstance(fetched, tuple):
-        return fetched[0], _Chunks(fetched[1], limit)
-    return _checked_completion(fetched, limit)
+        return fetched[0], _Chunks(fetched[1], settings)
+    return _checked_completion(fetched, settings)
 
 
 def _checked_response(fetched: Any) -> Any:
@@ -217,10 +224,10 @@ def _checked_response(fetched: Any) -> Any:
     return fetched
 
 
-def checking(model: Model, limit: int | None) -> Model:
-    """The model, made to raise for a turn whose ending the SDK would hide. `limit` is its `max_tokens`."""
+def checking(model: Model, settings: ModelSettings) -> Model:
+    """The model, made to raise for a turn whose ending the SDK would hide."""
     if isinstance(model, ChatModel) or any(base.__name__ == "LitellmModel" for base in type(model).__mro__):
-        return _internals.with_raw_reply(model, functools.partial(_checked_chat, limit))
+        return _internals.with_raw_reply(model, functools.partial(_checked_chat, settings))
     # A copy of the WebSocket model would not share its connection, and that model accepts only a completed response.
     if isinstance(model, ResponsesModel) and not isinstance(model, OpenAIResponsesWSModel):
         return _internals.with_raw_reply(model, _checked_response)

@@ -65,7 +65,9 @@ async def watching_run(ctx: RunContext[Any], name: str) -> AsyncIterator[None]:
             yield
         turn.watch.reported()
     except UnexpectedModelBehavior as error:
-        if turn.answered_at:  # the answer is on record, and would fail every replay in the same way
+        # The answer is on record, and would fail every replay in the same way. But a tool that ran from it may have
+        # acted in a way that leaves no record, such as `workflow.start`, and a new answer could have it act again.
+        if turn.answered_at and not turn.tools:
             blame_result(turn.watch.execution, turn.answered_at, error)
         raise
     finally:

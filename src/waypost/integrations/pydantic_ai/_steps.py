@@ -9,6 +9,7 @@ from pydantic_ai import exceptions
 from waypost._errors import TurnFailed
 from waypost._policy import classes
 from waypost._policy.classes import ErrorClass
+from waypost._policy.stop_reasons import Stop
 from waypost._runtime.extension import (
     ASYNC,
     DeclaringApp,
@@ -41,6 +42,8 @@ def _classify(error: Exception) -> ErrorClass:
         # ErrorClass lists the most retryable classes first.
         return next((each for each in ErrorClass if each in found), ErrorClass.PERMANENT)
     error = _turns.reported(error) or error
+    if isinstance(error, TurnFailed) and error.outcome == Stop.INVALID:
+        return ErrorClass.INVALID_OUTPUT
     if known := next((found for kind, found in _CLASSES.items() if isinstance(error, kind)), None):
         return known
     if durable.is_non_retryable(error) and not isinstance(error, TurnFailed):

@@ -17,7 +17,7 @@ from waypost import _errors
 from waypost._policy import stop_reasons
 from waypost._policy.stop_reasons import Stop
 from waypost._runtime.extension import report_model, spend
-from waypost.integrations._stop_reasons import GOES_ON, outcome
+from waypost.integrations._stop_reasons import GOES_ON, LACKS_CALLS, lacks_calls, outcome
 
 _NEEDS_REASON = "openai_chat_streaming_requires_finish_reason"
 
@@ -81,6 +81,8 @@ def check(
         raise _error(response, Stop.CUT_OFF, "length", f"Its tool calls took all {written} tokens")
     if response["state"] != "complete":
         raise _error(response, Stop.INTERRUPTED, reason, "The stream closed before its last event")
+    if parts and lacks_calls(reason, has_calls=has_calls):
+        raise _error(response, Stop.INVALID, reason, LACKS_CALLS)
     if was_streamed and not reason and _owes_reason(response):
         advice = f"If this server never sends one, set {_NEEDS_REASON}=False in the model's profile"
         raise _error(response, Stop.INTERRUPTED, None, f"The stream closed with no finish_reason. {advice}")
