@@ -114,7 +114,9 @@ $(VENV)/product: pyproject.toml requirements-dev.txt | $(BIN)/python
 	@touch $@
 
 $(VENV)/tools: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet -e '.[all]' -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -e '.[all]' -r requirements-dev.txt
+	@# pip would compile on one core, and the libraries' own tests too. Some ship files that are not valid Python.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/site-packages/.*/tests/' $(VENV)/lib || true
 	@touch $@
 
 $(VENV)/no-deps: requirements-no-deps.txt | $(VENV)/tools
