@@ -1,5 +1,7 @@
 """What each framework's agent does with a turn that did not finish, through its real model classes."""
 
+import asyncio
+import contextlib
 import json
 
 import agents
@@ -11,9 +13,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind
 from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+import waypost
 from waypost._app import telemetry
 from waypost.integrations import _stop_reasons
 from waypost.integrations.openai_agents import enable, replayable
@@ -394,6 +398,34 @@ def test_a_reply_whose_tool_started_a_run_is_not_asked_for_again(framework):
     for _ in range(2):
         stage.failure()
     assert (len(stage.requests), started) == (1, {"a"})
+
+
+def test_a_reply_is_not_asked_for_again_once_a_validator_has_started_a_run_from_it():
+    app, replies = waypost.App("test", store="memory:"), []
+
+    def model(messages, info):
+        replies.append(f"order-{len(replies)}")
+        return pydantic_ai.ModelResponse([pydantic_ai.TextPart(replies[-1])])
+
+    agent = pydantic_ai.Agent(FunctionModel(model), name="clerk", retries=0, capabilities=[WaypostDurability(app)])
+
+    @app.workflow
+    async def ship() -> None: ...
+
+    @agent.output_validator
+    async def start_and_refuse(output: str) -> str:
+        await ship.start(output)
+        raise pydantic_ai.ModelRetry("Try again")
+
+    @app.workflow
+    async def main() -> None:
+        await agent.run("Ship it.")
+
+    with contextlib.closing(app):
+        for _ in range(2):
+            with pytest.raises(waypost.RunFailed, match="retries"):
+                asyncio.run(main.run("r"))
+    assert replies == ["order-0"]
 
 
 def test_a_reply_whose_arguments_the_agents_sdk_refused_is_asked_for_again():

@@ -177,7 +177,12 @@ def count_here(caller: Caller, what: str) -> int:
 
 
 def blame_result(execution: Execution, number: int, error: BaseException) -> None:
-    """Says that the result of the step `number` led to `error`. If that fails the run, a retry makes the step again."""
+    """Says that the result of the step `number` led to `error`. If that fails the run, a retry makes the step again.
+
+    It does not if the result may have started another run, because a new result could start one more.
+    """
+    if number and execution.has_started_runs:
+        return
     if not any(raised is error for raised, _ in execution.errors.copy()):
         causes = [cause for cause, stated in execution.calls_behind(error).items() if stated]
         execution.errors.extend((error, each) for each in (number, *causes))

@@ -139,6 +139,8 @@ class Execution:
         """Set when this execution is carrying out a cancel."""
         self.winding_back = False
         """Set while effects are undone for a cancel or a rewind, with no workflow code running."""
+        self.has_started_runs = False
+        """Set once the run's code has started or driven another run, which leaves no record."""
         self.raced = False
         """Set by the first race. Its losers may still be running when the workflow returns, which needs no warning."""
         self.sealed = False

@@ -82,6 +82,8 @@ class Runner:
         self._engine = engine or workflow.home.engine()
         self._execution: Execution | None = None
         self._interrupted = False
+        if here := context.place.get():
+            here.execution.has_started_runs = True
 
     async def start(self) -> None:
         if (here := context.place.get()) and here.execution.fork:
