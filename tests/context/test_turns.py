@@ -591,3 +591,10 @@ def test_a_passing_error_while_polling_asks_for_no_second_response(agent, monkey
     troubles = [httpx2.Response(503), httpx2.Response(429), httpx2.Response(200, html="<html>")]
     loop = agent(RESPONSES, [body(RESPONSES, reason="queued"), *troubles, body(RESPONSES, "Leeds")], background=True)
     assert (loop.run(), sum("input" in request for request in loop.requests)) == ("Leeds", 1)
+
+
+def test_a_long_outage_while_polling_retries_the_step(agent, monkeypatch):
+    monkeypatch.setattr("waypost._context.tool_loops._FIRST_POLL_SECONDS", 0)
+    outage = [httpx2.Response(503, headers={"Retry-After": "0"}) for _ in range(8)]
+    loop = agent(RESPONSES, [body(RESPONSES, reason="queued"), *outage, body(RESPONSES, "Leeds")], background=True)
+    assert (loop.run(), sum("input" in request for request in loop.requests)) == ("Leeds", 2)

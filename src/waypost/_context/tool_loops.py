@@ -48,6 +48,7 @@ _HOSTS = {"Azure": "azure", "Bedrock": "bedrock", "Vertex": "google-vertex"}
 """Providers by a word in the name of the client's class."""
 _OUT_OF_TOKENS = ("length", "max_tokens", "max_output_tokens")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _MOST_POLLS = 0.05, 2, 1800
+_MOST_FAILED_POLLS = 8
 
 _Ending = TypeVar("_Ending", bound=Outcome | None)
 
@@ -187,14 +188,16 @@ class ToolLoop:
         return body
 
     async def _awaited(self, driver: Driver, body: dict[str, Any]) -> dict[str, Any]:
-        """Polls a background response until it ends. It outlasts passing errors, as a retry would pay for another."""
+        """Polls a background response until it ends. It outlasts a short outage, as a retry would pay for another."""
+        failed = 0
         for polls in range(_MOST_POLLS):
             if body.get("status") not in ("queued", "in_progress"):
                 break
             pause = min(_FIRST_POLL_SECONDS * (1 + polls) ** 2, _LONGEST_POLL_SECONDS)
             await driver.invoke(functools.partial(asyncio.sleep if self.is_async else time.sleep, pause))
             outcome = await driver.invoke(functools.partial(self._client.responses.retrieve, body["id"]))
-            if outcome.error and classify(outcome.error) is not ErrorClass.PERMANENT:
+            failed = failed + 1 if outcome.error else 0
+            if outcome.error and failed < _MOST_FAILED_POLLS and classify(outcome.error) is not ErrorClass.PERMANENT:
                 continue
             if "status" in (polled := replies.body_of(outcome.unwrap())):  # and not, say, a proxy's page
                 body = polled
