@@ -166,3 +166,16 @@ def test_a_validation_error_loses_its_credentials_and_keeps_its_problems(login, 
 def test_a_body_in_an_error_remains_json_when_it_is_masked():
     back = again(Declined(code=1, client='{"password": ["hunter2222"], "order": 7}'))
     assert json.loads(back.client) == {"password": "***", "order": 7}
+
+
+def test_inputs_that_a_model_hides_in_its_errors_are_not_stored():
+    class Pin(pydantic.BaseModel, hide_input_in_errors=True):
+        digits: int
+
+    assert "hunter" not in repr(again(raised(lambda: Pin(digits="hunter"))).errors())
+
+
+def test_a_header_that_requests_refuses_is_not_stored():
+    requests = pytest.importorskip("requests")
+    error = raised(requests.Request("GET", "http://127.0.0.1", headers={"X-Key": ("hunter",)}).prepare)
+    assert "hunter" in str(error) and "hunter" not in repr(again(error))

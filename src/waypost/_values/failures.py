@@ -28,6 +28,7 @@ _UNNAMED_CREDENTIAL = (
     # libpq quotes the piece of a connection string that it cannot parse, which is most often the password.
     r"""|((?:percent-encoded (?:token|value):|unexpected spaces found in|missing "=" after) ").*(?=")"""
     r"""|(failed to resolve host ')[^']{1,1024}(?=@)"""  # the rest of a password that has an @
+    r"""|(Header part )\(.*(?= must be of type)"""  # requests quotes a header that is not a text
 )
 _QUOTED_INPUT = r"(?<=, input_value=)(?:.*(?=, input_type=)|.*)"  # the message may be cut off within it
 
@@ -80,7 +81,7 @@ class _ErrorScrubber(Scrubber):
         return self.text(re.sub(_QUOTED_INPUT, MASK, text) if self._hides_inputs else text)
 
     def text(self, text: str) -> str:
-        text = re.sub(_UNNAMED_CREDENTIAL, rf"\1\2\3\4\5{MASK}", super().text(text))
+        text = re.sub(_UNNAMED_CREDENTIAL, rf"\1\2\3\4\5\6{MASK}", super().text(text))
         if text.startswith(("{", "[")):
             with contextlib.suppress(ValueError, RecursionError):  # a response's body has to remain JSON
                 hidden = _masked_strings(credentials.masked_json(given := json.loads(text)))
@@ -161,6 +162,8 @@ def _record(error: BaseException, encoder: Encoder, scrubber: Scrubber, counter:
     elif models.is_validation_error(cls):
         invalid: Any = error
         problems = [{key: p[key] for key in ("type", "msg", "loc", "input")} for p in invalid.errors()]
+        if "input_value=" not in record["message"]:  # the model has `hide_input_in_errors`
+            problems = [problem | {"input": MASK} for problem in problems]
         record["args"] = [invalid.title, [{key: _or_text(p[key], encoder) for key in p} for p in problems]]
     elif len(error.args) > 1 and is_too_large(error.args, catalog):
         record["args"] = [record["message"]]
