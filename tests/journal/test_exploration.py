@@ -89,7 +89,8 @@ def test_every_sequence_keeps_the_promises(setup):
 
 def test_every_event_is_reached():
     reached = set().union(*(explored(setup)[1] for setup in NARROW))
-    assert RULE_NAMES - reached == {"emitted", "redacted"}  # neither leads to a send, so the model has no such thing
+    # None of these leads to a send, so the model has no such thing.
+    assert RULE_NAMES - reached == {"emitted", "redacted", "pretended", "held_back", "forked"}
 
 
 def test_every_pair_of_features_is_tried():
@@ -215,6 +216,9 @@ HARMLESS = [
     ("emitted", "started=started, ", ""),
     ("retyped", NOTHING, NOTHING),
     ("redacted", NOTHING, NOTHING),
+    ("pretended", NOTHING, NOTHING),
+    ("held_back", "withdrawn=True", "withdrawn=False"),
+    ("forked", NOTHING, NOTHING),
     ("keep", NOTHING, NOTHING),
     ("give_back", NOTHING, NOTHING),
     ("let_stand", NOTHING, NOTHING),

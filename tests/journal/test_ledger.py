@@ -72,7 +72,8 @@ def life(call, choices):
 def fits(call, rule, args):
     model = args[0]
     has_parts = (call.entry.approval or not model.entry.approval) and (call.entry.attempts or not model.entry.attempts)
-    return model.state is call.state and rule not in ("draft", "draft_undo", "identified") and has_parts
+    begins_a_life = rule in ("draft", "draft_undo", "identified", "pretended", "held_back", "forked")
+    return model.state is call.state and not begins_a_life and has_parts
 
 
 @settings(max_examples=100)
@@ -121,6 +122,7 @@ ALLOWED = {
     ("_store/tables/calls.py", "Entry(**fields)"): "reading a record",
     ("_store/tables/calls.py", "Approval(**fields['approval'])"): "reading a record",
     ("_store/tables/history.py", "replace(excused=)"): "a child, a race or a loop, which is no effect",
+    ("_runtime/execution/forks.py", "replace(excused=)"): "a copy that a fork searches and never saves",
     ("_views/maintain/compute.py", "entity._replace(error=)"): "a view's entity",
     ("_views/read/own_code.py", "found[meant.get(key, key)]._replace(key=)"): "a view's entity",
 }

@@ -207,6 +207,15 @@ RULES = {
     "a redaction": event("redacted", effect(DONE, approval=CORRECTED), SEVEN, {})(
         args=SEVEN, approval=APPROVAL._replace(requested={})
     ),
+    "a fork's outcome": event("pretended", effect(ASKING, approval=APPROVAL, once_key="k"), DONE, SEVEN, "fake")(
+        state=DONE, outcome=SEVEN, key="", approval=None, once_key=None, pretended="fake"
+    ),
+    "what a fork would have sent": event("held_back", effect(APPROVED))(
+        state=NOT_SENT, outcome=Error("a fork sends nothing"), key="", withdrawn=True, pretended="nowhere"
+    ),
+    "a fork's copy": event("forked", effect(DONE, once_key="k", once_per="A", adrift=True, started=["b"]))(
+        once_key=None, once_per=None, adrift=False, started=(), excused=True, pretended="record"
+    ),
     "an orphan": event("orphaned", effect(SENDING, OPEN))(state=IN_DOUBT),
     "a settled effect is none": event("orphaned", effect(DONE, ENDED))(),
     "one attempt ends": event("ended", effect(IN_DOUBT, OPEN, OPEN), 0, 12)(attempts=[ENDED, OPEN]),
