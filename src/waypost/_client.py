@@ -41,6 +41,7 @@ from waypost._operations.pages import Page, RunSummary
 from waypost._operations.retention import Forgotten, Pruned, prune_on_request
 from waypost._operations.rewinds import History, Rewind
 from waypost._operations.tokens import Token
+from waypost._policy import fork_rules
 from waypost._policy.durations import Duration
 from waypost._policy.retention import Retention
 from waypost._runtime import sandboxes
@@ -222,7 +223,7 @@ class Client:
                 what = f"sent run {run_id} a message on {topic}"
                 BLOCKING.run(fakes.hold_back_unrecorded(BLOCKING, here, what, has_id=id is not None))
             return False
-        audit_log.refuse_stray("send a message")
+        fork_rules.refuse_stray("send a message")
         return decisions.send(self._store, run_id, topic, value, id, call)
 
     def pause(self, run_id: str, *, by: str | None = None, reason: str | None = None) -> None:

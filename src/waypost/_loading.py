@@ -18,7 +18,8 @@ from waypost._app.handles import definition_of
 from waypost._app.state import AppState
 from waypost._errors import UsageError
 from waypost._journal.states import FINAL
-from waypost._operations.audit_log import PROGRAM, Deed, acting, is_by_hand, only_forks
+from waypost._operations.audit_log import PROGRAM, Deed, acting, is_by_hand
+from waypost._policy.fork_rules import only_forks
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._runtime.declarations.effect import EffectDefinition
 from waypost._runtime.declarations.signatures import Arguments

@@ -15,7 +15,7 @@ import waypost
 import waypost.testing
 from waypost._app.forks import recording_of
 from waypost._journal.records import is_named
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 from waypost._store.queries import deletion
 from waypost.integrations.langgraph import WaypostGraph, WaypostSaver, WaypostStore
 from waypost.integrations.openai_agents import WaypostSession
@@ -205,7 +205,7 @@ def test_a_fork_lists_its_own_threads_and_a_stray_python_thread_changes_none(syn
     assert module.main.run("r") == ["other", "own"]
     waypost.Client(module.app).fork(module.app, "r", id="f", before="threads")
     assert module.main.resume("f") == ["own"]
-    with audit_log.only_forks(), pytest.raises(waypost.UsageError, match="A fork sends nothing"):
+    with fork_rules.only_forks(), pytest.raises(waypost.UsageError, match="A fork sends nothing"):
         module.saver.delete_thread("own")
 
 

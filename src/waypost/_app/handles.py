@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from waypost._app.types import SendOptions, Workflow, check_options
 from waypost._errors import RunFailed, UsageError
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import Definition, RunOptions, WorkflowDefinition, check_priority, check_queue
 from waypost._runtime.declarations.effect import EffectDefinition, lent
@@ -147,7 +147,7 @@ def workflow(definition: WorkflowDefinition, given: RunOptions = RunOptions()) -
     def runner(driver: Driver, args: tuple[Any, ...], kwargs: dict[str, Any], *, resuming: bool = False) -> Runner:
         if not args:
             raise UsageError(f"The run id comes first: {name}.run(id, ...).")
-        audit_log.refuse_stray(f"run {name}")
+        fork_rules.refuse_stray(f"run {name}")
         # If a workflow needs input and is given none, the caller must mean the input that its run already has.
         resuming = resuming or (len(args) == 1 and not kwargs and bool(definition.signature.required))
         arguments = None if resuming else definition.signature.bind(args[1:], kwargs)

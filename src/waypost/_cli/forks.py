@@ -16,7 +16,7 @@ from waypost._cli import runs, terminal
 from waypost._cli.terminal import AsJson, By, File, Reason, RunId, StoreOption, say
 from waypost._client import Client
 from waypost._errors import UsageError
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 
 _Bundle = Annotated[str | None, typer.Option(metavar="JSON", help="New values for entries of the bundle, or @FILE.")]
 
@@ -119,7 +119,7 @@ def replay(
         ]
         bar = stack.enter_context(_progress_bar())
         task = bar.add_task("", total=None)
-        with audit_log.only_forks():
+        with fork_rules.only_forks():
             found = replays.replay(
                 sources,
                 last=last,

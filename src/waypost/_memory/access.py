@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from waypost._errors import UsageError
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 from waypost._runtime.extension import (
     Caller,
     DeclaringApp,
@@ -76,7 +76,7 @@ class Access:
 
     async def change(self, name: str, arguments: Mapping[str, Any], prepare: Callable[[], Awaitable[Change[T]]]) -> T:
         """Awaits `prepare`, which may be slow, and then commits the change that it returns."""
-        audit_log.refuse_stray(f"call {name}")
+        fork_rules.refuse_stray(f"call {name}")
         change = await prepare()
         return await self.commit(lambda tx: change(tx, Author()))
 

@@ -1,13 +1,11 @@
 """The audit log: who did what, written in the transaction that did it."""
 
-import contextlib
 import functools
 import getpass
 import json
 import logging
 import os
 import socket
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from hashlib import sha256
@@ -17,6 +15,7 @@ from waypost._errors import StoreError, UsageError
 from waypost._journal.documents import timestamp
 from waypost._journal.records import MAX_ID_CHARACTERS
 from waypost._operations.pages import check_limit
+from waypost._policy import fork_rules
 from waypost._policy.retries import whole_number
 from waypost._store.interface import Transaction, Work, unescape
 from waypost._store.queries import reports
@@ -41,46 +40,6 @@ class Actor(NamedTuple):
 
 PROGRAM = Actor("python")
 acting: ContextVar[Actor] = ContextVar("acting", default=PROGRAM)
-
-
-_in_fork: ContextVar[str | None] = ContextVar("waypost.fork", default=None)
-
-
-@contextlib.contextmanager
-def hands_off(fork_id: str | None) -> Iterator[None]:
-    """While a fork's code runs, refuses every operation that has an audit entry, such as an approval or a cancel."""
-    token = _in_fork.set(fork_id)
-    try:
-        yield
-    except GeneratorExit:  # a dropped coroutine is closed from another context, where the token is not valid
-        raise
-    except BaseException:
-        _in_fork.reset(token)
-        raise
-    _in_fork.reset(token)
-
-
-_only_forks: list[None] = []
-"""An item for each open `only_forks` block."""
-
-
-@contextlib.contextmanager
-def only_forks() -> Iterator[None]:
-    """For a process that drives nothing but forks. Code outside any run is then a fork's, in a thread of its own."""
-    _only_forks.append(None)
-    try:
-        yield
-    finally:
-        _only_forks.pop()
-
-
-def refuse_stray(action: str) -> None:
-    """Raises if a thread that has lost its fork's context is about to act on the real store."""
-    if _only_forks and not _in_fork.get():
-        raise UsageError(
-            f"A fork sends nothing, so a thread that it started cannot {action}. Thread pools lose the run: use "
-            "asyncio.to_thread, or pool.submit(contextvars.copy_context().run, function, ...)."
-        )
 
 
 def is_by_hand() -> bool:
@@ -120,9 +79,9 @@ class Deed:
     """
 
     def __init__(self, action: str, subject: str = "", by: str | None = None, **detail: Any) -> None:
-        if fork_id := _in_fork.get():
+        if fork_id := fork_rules.current_fork.get():
             raise UsageError(f"Run {fork_id} is a fork, so its code cannot {action} anything; do that in an effect.")
-        refuse_stray(f"{action} anything")
+        fork_rules.refuse_stray(f"{action} anything")
         actor = acting.get()
         account = f"token {actor.token}" if actor.token else f"{user()}@{socket.gethostname()}"
         self._by, self._action, self._subject = by or actor.name or user(), action, subject

@@ -13,8 +13,9 @@ from waypost._app.replays import Replayed
 from waypost._errors import UsageError
 from waypost._journal.records import is_named
 from waypost._journal.states import Kind, Reason, State, Status
-from waypost._operations import audit_log, backups
+from waypost._operations import backups
 from waypost._operations.diffs import Diff
+from waypost._policy import fork_rules
 from waypost._runtime.declarations.base import WorkflowDefinition
 from waypost._store.addresses import Address
 from waypost._store.store import Store, keys_for
@@ -48,7 +49,7 @@ def replay(
         raise UsageError(f"{file} holds a run of {recording.run.workflow}, not of {definition.name}.")
     names = replays.check_live([home], live, lambda: replays.steps_in(recording))
     forks.check_entries([home], bundle, lambda: forks.bundle_of(home, recording.run.id, recording.bundle))
-    with replays.scratch_engine(home, names) as engine, audit_log.only_forks():
+    with replays.scratch_engine(home, names) as engine, fork_rules.only_forks():
         replayed: Replayed = replays.in_own_loop(
             lambda: replays.replay_one(engine, definition, recording, names, bundle, is_in_store=False)
         )

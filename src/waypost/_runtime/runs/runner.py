@@ -19,7 +19,7 @@ from waypost._journal import report
 from waypost._journal.explanation import Situation
 from waypost._journal.records import LAST_NUMBER, Run, check_id
 from waypost._journal.states import FINAL, Interrupt, Reason, Status
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 from waypost._runtime import sandboxes
 from waypost._runtime.declarations.base import RunOptions, WorkflowDefinition, stored_bundle
 from waypost._runtime.declarations.signatures import Arguments
@@ -63,7 +63,7 @@ class Runner:
         engine: Engine | None = None,
     ) -> None:
         if arguments is not None:
-            audit_log.refuse_stray(f"run {workflow.name}")
+            fork_rules.refuse_stray(f"run {workflow.name}")
         self._driver = driver
         self._workflow = workflow
         self._id = check_id(run_id)
@@ -240,7 +240,7 @@ class Runner:
         execution = self._execution = Execution(acquired.workflow, acquired.lease, acquired.recorded)
         if self._interrupted:
             self.interrupt()
-        with execution.watched(), audit_log.hands_off(self._id if execution.fork else None):
+        with execution.watched(), fork_rules.hands_off(self._id if execution.fork else None):
             outcome = await self._execute(execution, acquired)
         raise_pending_cancellation()
         trouble = execution.trouble

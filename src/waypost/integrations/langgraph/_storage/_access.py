@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from waypost._app.state import AppState
 from waypost._errors import UsageError
-from waypost._operations import audit_log
+from waypost._policy import fork_rules
 from waypost._runtime.extension import (
     BLOCKING,
     Driver,
@@ -84,7 +84,7 @@ async def write(driver: Driver, home: AppState, work: Work[object], config: "Run
     if execution := _execution(home, config):
         await _write_in(execution, driver, work)
     else:
-        audit_log.refuse_stray("change a graph's thread")
+        fork_rules.refuse_stray("change a graph's thread")
         # Async writes use the group commit: a step's writes, its checkpoint and those of other graphs arrive together.
         await driver.commit(await _own_store(driver, home), work, alone=driver is BLOCKING)
     if driver is not BLOCKING:
