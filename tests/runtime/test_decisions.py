@@ -463,6 +463,21 @@ def test_a_decision_that_rests_on_the_only_rechecked_step_is_stale_once_that_is_
     assert notes("bank") == []
 
 
+def test_a_conversation_that_a_run_opens_twice_stays_whole_when_its_first_message_changes(desk):
+    for greeting in ("Hello", "Good day", "Good day"):
+        with desk.app() as app:
+
+            @app.workflow
+            def main(greeting=greeting):
+                for text in (greeting, "Any news?"):
+                    waypost.Conversation.open_sync("ann", "openai-chat").append({"role": "user", "content": text})
+                waypost.receive_sync("go")
+
+            with pytest.raises(waypost.RunWaiting):
+                main.run("r")
+            assert [each["content"] for each in waypost.Client(app).conversation("ann")] == [greeting, "Any news?"]
+
+
 def test_a_run_that_paid_and_cannot_go_back_to_its_conversation_fails_and_does_not_block(desk):
     with desk.app() as app:
         pay = app.effect(name="pay")(lambda: note("bank"))

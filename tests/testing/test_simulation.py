@@ -43,7 +43,11 @@ def test_the_checker_allows_for_what_parallel_branches_have_read_and_been_told(s
     simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [1022, 1036], ids=["a renamed read taken back", "a moved conversation in a loop"])
+@pytest.mark.parametrize(
+    "seed",
+    [1022, 9027, 1036],
+    ids=["a renamed read taken back", "reads inserted before an older one", "a moved conversation in a loop"],
+)
 def test_what_deploys_have_broken_stays_mended(seed):
     simulate(seed, deploys=True)
 
@@ -135,7 +139,7 @@ def every_argument_is_a_prompt(patch):
 
 
 def every_tool_result_stands(patch):
-    patch.setattr(Replay, "has_departed_at", lambda *_: False)
+    patch.setattr(Replay, "has_departed_at", lambda *_, **__: False)
 
 
 def every_follow_up_stands(patch):

@@ -97,6 +97,8 @@ class Conversation(Transcript):
     _reported: tuple[str, int] | None = None
     """The scope of the latest `ask`, and the surplus that its usage showed, until a message is added."""
 
+    _is_passed_on = False
+    """Whether a call has taken it, and so is matched by its digests."""
     _unopened: tuple[Caller, Place, list[tuple[Caller, bytes]]] | None = None
     """Until its opening is known and has shown which log is its own: its maker, its place and its system messages."""
 
@@ -133,6 +135,7 @@ class Conversation(Transcript):
 
     def _save(self) -> dict[str, Any]:
         self._check_current()
+        self._is_passed_on = True
         return self._mark.fields()
 
     def _check_current(self) -> None:
@@ -205,7 +208,7 @@ class Conversation(Transcript):
                     item = Item(entry.position, plain if entry.text is text else blobs.parse(entry.text), mark.dialect)
                     windows.extend(self._exchanges(), item, mark.dialect)
 
-    def _stands_for(self, execution: Execution, text: bytes, stored: Entry) -> bool:
+    def _stands_for(self, caller: Caller, text: bytes, stored: Entry) -> bool:
         """Whether the decisions that were made on a stored message stand, though the replay appends `text` instead.
 
         They do for the system prompt. For a tool's result or a later system message, they do if only code has changed
@@ -215,22 +218,23 @@ class Conversation(Transcript):
         if stored.kind != MESSAGE or (shape := mark.dialect.shape(old)) != mark.dialect.shape(new):
             return False
         if shape.side == "system" and stored.position == mark.system:
-            return keeps_decisions(execution, None)
+            return keeps_decisions(caller, None)
         emptied = functools.partial(mark.dialect.shortened, shorten=lambda _: "")
         if not (shape.side == "system" or (shape.results and emptied(old) == emptied(new))):
             return False
-        after = execution.read(
-            lambda tx: conversations.after_of(tx, logs.stored_key(execution, mark.key), stored.position)
-        )
-        return keeps_decisions(execution, after)
+        key = logs.stored_key(caller.execution, mark.key)
+        after = caller.execution.read(lambda tx: conversations.after_of(tx, key, stored.position))
+        return keeps_decisions(caller, after, strictly=self._is_passed_on)
 
     def _add(self, caller: Caller, kind: str, text: bytes) -> Entry:
         self._note_change(caller)
         mark, execution = self._mark, caller.execution
-        entry = logs.of(execution, mark.key).append(
+        log = logs.of(execution, mark.key)
+        log.cursor = mark.fields
+        entry = log.append(
             caller,
             Entry(mark.length, kind, conversations.head_after(mark.head, text), text),
-            lambda stored: kind == MESSAGE and self._stands_for(execution, text, stored),
+            lambda stored: kind == MESSAGE and self._stands_for(caller, text, stored),
         )
         mark.length, mark.head = mark.length + 1, entry.head
         # Asking changes nothing by itself, so a child that only asks leaves its parent's copy current.
@@ -508,5 +512,8 @@ async def _open(driver: Driver, name: str, format: str, budget: int | None, ttl:
         # the run's start does that, and has no call made again.
         blame_result(caller.execution, 0, conflict)
         raise conflict
-    logs.of(caller.execution, key).opened = caller.scope, in_workflow("Conversation.open").after
+    log = logs.of(caller.execution, shared)
+    log.opened = caller.scope, in_workflow("Conversation.open").after
+    if log.cursor and not log.leads_to(caller.execution, fields["length"], fields["head"]):
+        fields = log.cursor()  # the run had opened it before, and a deploy has changed what was said since
     return fields | {"budget": budget}

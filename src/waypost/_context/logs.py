@@ -4,7 +4,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from waypost._errors import Conflict, Undecodable, UsageError
@@ -69,6 +69,8 @@ class Log:
         """The scope and the call number of the latest `Conversation.open`."""
         self.reworded: dict[int, bytes] = {}
         """By position, today's text of the messages whose stored text is kept for the decisions made on it."""
+        self.cursor: Callable[[], dict[str, Any]] | None = None
+        """Gives the fields of the conversation that has appended last."""
         self._key = key
         self._held: dict[int, Entry] = {}
         """The entries that are in use, which may not be committed yet."""
@@ -86,6 +88,17 @@ class Log:
             if not found.keys() >= set(missing):
                 _block(execution, Reason.UNDECODABLE, "messages of its conversation have been erased")
         return [found[position] for position in range(first, stop)]
+
+    def leads_to(self, execution: Execution, length: int, head: str) -> bool:
+        """Whether a recorded position is still on this log, which a replay may have rewritten."""
+        if held := self._held.get(length - 1):
+            return held.head == head
+        if length > self._length and self._has_added:
+            return False
+        return (
+            not length
+            or execution.read(lambda tx: conversations.heads(tx, self._key, length - 1)).get(length - 1) == head
+        )
 
     def release(self, first: int, stop: int) -> None:
         """For entries that are committed, and have left the window."""

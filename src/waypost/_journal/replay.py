@@ -183,17 +183,19 @@ class Replay:
         """Whether the run's last recorded call is still ahead, so that a new call is inserted into its past."""
         return self._last in self.unclaimed
 
-    def has_departed_at(self, number: int) -> bool:
+    def has_departed_at(self, number: int, *, on_trunk: bool, strictly: bool) -> bool:
         """Whether the workflow lacks an outcome up to this call, or has one that it lacked when it went on from there.
 
         An earlier one counts too: after a deploy is taken back, older records stand in for the reads that it made.
+        `strictly`, so does a later one that is not the caller's next call: it may be a read that a deploy put earlier.
         """
         if (earliest := self.next_in_line()) and earliest.number <= number:
             return True
         line = self._line
         for place in range(bisect.bisect_left(line, -number, key=lambda call: -call.number) - 1, -1, -1):
-            if line[place].number in self.unclaimed:
-                return self.newest > line[place].number
+            if (later := line[place]).number in self.unclaimed:
+                is_next = later.after == number and (later.twin is None or not on_trunk)
+                return self.newest > later.number or (strictly and not is_next)
         return True
 
     def has_informed(self, number: int, effect: int = 0) -> bool:

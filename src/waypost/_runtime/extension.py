@@ -223,14 +223,15 @@ def newest_seen(execution: Execution) -> int:
     return execution.replay.newest
 
 
-def keeps_decisions(execution: Execution, after: int | None) -> bool:
+def keeps_decisions(caller: Caller, after: int | None, *, strictly: bool = True) -> bool:
     """Whether recorded decisions stand although a message differs. If so, their premises stay in force too.
 
     For a message that may hold what a call returned, `after` is the call that the recorded message followed.
     """
-    with execution.lock:
-        replay = execution.replay
-        if keeps := bool(replay.unclaimed) and (after is None or not replay.has_departed_at(after)):
+    with caller.execution.lock:
+        replay, on_trunk = caller.execution.replay, lane() is caller.trunk
+        has_departed = after is not None and replay.has_departed_at(after, on_trunk=on_trunk, strictly=strictly)
+        if keeps := bool(replay.unclaimed) and not has_departed:
             replay.relied_before = LAST_NUMBER
         return keeps
 
