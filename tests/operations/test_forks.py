@@ -571,6 +571,28 @@ def test_a_thread_without_the_context_of_its_fork_sends_nothing(sync_project):
     assert notes("bank") == [500, 1]
 
 
+def test_no_thread_sends_a_standalone_effect_while_its_process_drives_a_fork(sync_project):
+    @program
+    def sending_from_a_pool(app, alone):
+        @app.step
+        def decide(text: str) -> int:
+            with ThreadPoolExecutor(1) as pool:
+                note("refused", "A fork sends nothing" in str(pool.submit(alone).exception()))
+            return 500
+
+    project = sync_project
+    project.write(refunding, transacting)
+    project.call()
+    project.edit(sending_from_a_pool)
+    with project.client() as client:
+        client.fork(project.load().app, "r", id="f", before="decide")
+    project.call(run="f")
+    assert (notes("refused"), notes("bank")) == ([True], [500])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(project.load().alone).result()
+    assert notes("bank") == [500, 1]
+
+
 def test_an_upgraded_fork_keeps_its_bundle_and_sends_nothing(sync_project):
     project = sync_project
     project.write(refunding)

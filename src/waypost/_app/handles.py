@@ -109,6 +109,7 @@ def effect(definition: EffectDefinition) -> Any:
             if sandboxes.current:
                 return await sandboxes.current.call(driver, definition, lambda: handle(*args, **kwargs))
             raise context.outside_any_run(definition)
+        fork_rules.refuse_possible_stray(definition.name)
         await driver.give_way()
         run_id = f"{definition.alone.id_prefix}-{definition.home.engine().environment.token()}"
         try:

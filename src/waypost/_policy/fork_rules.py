@@ -1,18 +1,23 @@
 """Knows whether the running code is a fork's, where no run is at hand to ask, so that it can be kept from acting."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 from waypost._errors import UsageError
 
 current_fork: ContextVar[str | None] = ContextVar("waypost.fork", default=None)
+_drivers: list[threading.Thread] = []
+"""For each fork that this process is driving now, the thread that drives it."""
 
 
 @contextlib.contextmanager
 def hands_off(fork_id: str | None) -> Iterator[None]:
     """While a fork's code runs, refuses every operation that has an audit entry, such as an approval or a cancel."""
     token = current_fork.set(fork_id)
+    if driver := fork_id and threading.current_thread():
+        _drivers.append(driver)
     try:
         yield
     except GeneratorExit:  # a dropped coroutine is closed from another context, where the token is not valid
@@ -20,7 +25,20 @@ def hands_off(fork_id: str | None) -> Iterator[None]:
     except BaseException:
         current_fork.reset(token)
         raise
-    current_fork.reset(token)
+    else:
+        current_fork.reset(token)
+    finally:
+        if driver:
+            _drivers.remove(driver)
+
+
+def refuse_possible_stray(effect: str) -> None:
+    """For a standalone effect outside any run. Python cannot say whom a thread works for, so it may be a fork's."""
+    if _drivers and threading.current_thread() not in (threading.main_thread(), *_drivers):
+        raise UsageError(
+            f"A fork sends nothing, and this process is driving one, for which this thread may be working. So {effect} "
+            "was not sent. Call it again once the fork has stopped, or drive forks with `waypost fork`."
+        )
 
 
 _only_forks: list[None] = []
