@@ -184,10 +184,10 @@ class Replay:
         return self._last in self.unclaimed
 
     def has_departed_at(self, number: int, *, on_trunk: bool, strictly: bool) -> bool:
-        """Whether the workflow lacks an outcome up to this call, or has one that it lacked when it went on from there.
+        """Whether the replay has had other outcomes than the execution that went on from the call with this number.
 
-        An earlier one counts too: after a deploy is taken back, older records stand in for the reads that it made.
-        `strictly`, so does a later one that is not the caller's next call: it may be a read that a deploy put earlier.
+        It has if a record up to that call is unclaimed, or if it has seen a newer one than the next. With `strictly`,
+        it also has if the next record is not this caller's next call, as that may be a read which a deploy inserted.
         """
         if (earliest := self.next_in_line()) and earliest.number <= number:
             return True
